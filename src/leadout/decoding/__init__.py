@@ -1,0 +1,1 @@
+"""The vocabulary of decoding: requests, draft trees, the protocols and the sampler."""

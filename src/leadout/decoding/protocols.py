@@ -1,0 +1,111 @@
+"""The three seams of the engine: the target, drafters and observers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leadout.decoding.requests import Completion, Proposer, Request, Sampling
+
+Floats = NDArray[np.float32]
+
+ROOT = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """One sequence's rows in a pass: a tree of tokens that continues its cached text."""
+
+    cache: int
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    """For each row, the index of an earlier row, or ROOT to follow the cached text directly."""
+    logit_rows: int
+    """How many of the last rows need logits."""
+
+
+class Pass(NamedTuple):
+    logits: Floats
+    """[rows that asked, vocab], in the order of the segments."""
+    taps: Floats
+    """[rows, tap layers, hidden]. Tap j is the residual stream entering layer j."""
+
+
+class Target(Protocol):
+    """A model with rewindable caches. A row's results depend on its ancestors and on nothing else."""
+
+    @property
+    def vocab(self) -> int: ...
+
+    @property
+    def context(self) -> int: ...
+
+    def open(self) -> int:
+        """Start an empty cache."""
+
+    def forward(self, segments: Sequence[Segment], tap_layers: Sequence[int]) -> Pass:
+        """Run one segment per cache. Its rows stay provisional: the next pass forgets them."""
+
+    def commit(self, cache: int, rows: Sequence[int]) -> None:
+        """Keep one branch of the cache's latest segment, given from its root down."""
+
+    def close(self, cache: int) -> None: ...
+
+
+class Guess(NamedTuple):
+    """A node of a draft tree."""
+
+    token: int
+    parent: int
+    """The index of an earlier guess of this round, or ROOT to follow the newest token."""
+    chance: float
+    """The probability that this guess and all its ancestors are accepted."""
+    proposer: Proposer
+
+
+class Drafter(Protocol):
+    """Guesses what the target will say. Nothing that it does can change the output.
+
+    Requests are told apart by a key that is unique while they run.
+    """
+
+    @property
+    def tap_layers(self) -> tuple[int, ...]: ...
+
+    def start(self, key: int, prompt: Sequence[int], sampling: Sampling) -> None:
+        """Begin a request. `sampling.seed` is the seed that the sampler really uses."""
+
+    def advance(self, key: int, taps: Floats, tokens: Sequence[int]) -> None:
+        """Take the taps of the positions that the target just kept, and the tokens that it generated.
+
+        Taps arrive for every position once, in order, from 0. The newest token has none yet.
+        """
+
+    def propose(self, keys: Sequence[int]) -> Sequence[Iterator[Guess]]:
+        """Each request's guesses by falling chance. The engine takes as many as pay, perhaps none.
+
+        This is not called in every round. A drafter that runs out of time yields nothing.
+        """
+
+    def finish(self, key: int) -> None: ...
+
+
+class Observer(Protocol):
+    """Sees what the target computed for the text that was kept, and nothing of rejected drafts."""
+
+    @property
+    def tap_layers(self) -> tuple[int, ...]: ...
+
+    @property
+    def top_logprobs(self) -> int:
+        """How many alternatives each generated token must carry."""
+
+    def on_rows(self, request: Request, first: int, token_ids: Sequence[int], taps: Floats) -> None:
+        """Take the taps [rows, tap layers, hidden] computed with `token_ids` as input, from position `first`.
+
+        Every position but the last one's arrives once, in order. The observer may keep the array.
+        """
+
+    def on_finish(self, request: Request, completion: Completion) -> None: ...

@@ -1,0 +1,1 @@
+"""History, DSpark and their mixture."""

@@ -1,0 +1,1 @@
+"""The one step: schedule, draft, verify, commit."""

@@ -1,0 +1,37 @@
+"""Failures that the user can mend. Each message names its cause and stands on its own."""
+
+
+class LeadoutError(Exception):
+    """Base of every error that Leadout raises on purpose."""
+
+
+class OptionError(LeadoutError, ValueError):
+    """An option has a value that cannot be honoured."""
+
+
+class ModelError(LeadoutError):
+    """A model is missing, damaged or unsupported."""
+
+
+class PromptError(LeadoutError):
+    """A prompt or a prompt file cannot be used."""
+
+
+class CaptureError(LeadoutError):
+    """A capture or a shard set is missing, damaged or too small."""
+
+
+class BundleError(LeadoutError):
+    """A drafter bundle is missing, damaged or made for another model."""
+
+
+class TrainingError(LeadoutError):
+    """Training could not produce a drafter."""
+
+
+class OutputError(LeadoutError):
+    """A result cannot be written where it was asked for."""
+
+
+class PeerError(LeadoutError):
+    """Another program that was asked to take part failed."""

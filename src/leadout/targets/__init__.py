@@ -1,0 +1,1 @@
+"""The models that verify drafts, a module per backend."""

@@ -1,0 +1,1 @@
+"""Weight buffers, and the loaders that read models into them."""
