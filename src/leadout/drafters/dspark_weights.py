@@ -1,0 +1,148 @@
+"""A DSpark drafter's sizes and tensors, in the layout that llama.cpp loads, and their two files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from safetensors import SafetensorError
+
+from leadout.errors import BundleError
+
+CONFIG_FILE = "dspark.json"
+TENSORS_FILE = "dspark.safetensors"
+
+
+class DSparkConfig(BaseModel):
+    """Slot k of a block, the anchor's included, predicts the token k + 1 places after the anchor.
+
+    Slots attend to each other in both directions. The embedding is the target's.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    format_version: Literal[1] = 1
+    hidden: int = Field(gt=0)
+    vocab: int = Field(gt=0)
+    draft_vocab: int = Field(gt=0)
+    layers: int = Field(gt=0, le=64)
+    heads: int = Field(gt=0)
+    kv_heads: int = Field(gt=0)
+    head_dim: int = Field(gt=0, multiple_of=16)
+    mlp: int = Field(gt=0, multiple_of=32)
+    markov_rank: int = Field(gt=0, multiple_of=32)
+    block_size: int = Field(gt=0)
+    window: int = Field(gt=0)
+    """A key is hidden from a query this many positions later, or more."""
+    tap_layers: tuple[int, ...] = Field(min_length=1)
+    """Entry j names the residual stream entering the target's block j."""
+    mask_token_id: int = Field(ge=0)
+    rope_theta: float = Field(gt=0)
+    norm_eps: float = Field(gt=0)
+
+    @model_validator(mode="after")
+    def _check_relations(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError("heads must be a multiple of kv_heads")
+        if self.heads * self.head_dim % 32:
+            raise ValueError("heads times head_dim must be a multiple of 32")
+        if self.draft_vocab > self.vocab or self.mask_token_id >= self.vocab:
+            raise ValueError("the draft vocabulary and the mask token must lie within vocab")
+        if self.window < self.block_size:
+            raise ValueError("window must span a whole block")
+        if self.tap_layers[0] < 0 or list(self.tap_layers) != sorted(set(self.tap_layers)):
+            raise ValueError("tap_layers must ascend from 0 or more")
+        return self
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        hidden, rank = self.hidden, self.markov_rank
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        per_layer = {
+            "input_layernorm": (hidden,),
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "self_attn.q_norm": (self.head_dim,),
+            "self_attn.k_norm": (self.head_dim,),
+            "post_attention_layernorm": (hidden,),
+            "mlp.gate_proj": (self.mlp, hidden),
+            "mlp.up_proj": (self.mlp, hidden),
+            "mlp.down_proj": (hidden, self.mlp),
+        }
+        return {
+            "fc.weight": (hidden, len(self.tap_layers) * hidden),
+            "hidden_norm.weight": (hidden,),
+            **{
+                f"layers.{layer}.{name}.weight": shape
+                for layer in range(self.layers)
+                for name, shape in per_layer.items()
+            },
+            "norm.weight": (hidden,),
+            "lm_head.weight": (self.draft_vocab, hidden),
+            "markov_head.markov_w1.weight": (self.vocab, rank),
+            "markov_head.markov_w2.weight": (self.draft_vocab, rank),
+            "confidence_head.proj.weight": (1, hidden + rank),
+            "confidence_head.proj.bias": (1,),
+            "d2t": (self.draft_vocab,),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class DSparkWeights:
+    """Tensors are float32, except `d2t`: int64 offsets, so that target id = j + d2t[j]."""
+
+    config: DSparkConfig
+    tensors: Mapping[str, NDArray[Any]]
+
+    def __post_init__(self) -> None:
+        shapes = self.config.tensor_shapes()
+        if odd := sorted(shapes.keys() ^ self.tensors.keys()):
+            fault = "lacks the" if odd[0] in shapes else "holds an unknown"
+            raise BundleError(f"the DSpark drafter {fault} tensor {odd[0]}")
+        for name, shape in shapes.items():
+            tensor = self.tensors[name]
+            dtype = np.dtype(np.int64 if name == "d2t" else np.float32)
+            if (tensor.dtype, tensor.shape) != (dtype, shape):
+                raise BundleError(
+                    f"the DSpark tensor {name} is {tensor.dtype} {tensor.shape}, not {dtype} {shape}"
+                )
+            if not np.isfinite(tensor).all():
+                raise BundleError(f"the DSpark tensor {name} holds values that are not finite")
+        ids = self.draft_token_ids
+        if ids.min() < 0 or ids.max() >= self.config.vocab or (np.diff(ids) <= 0).any():
+            raise BundleError("the DSpark tensor d2t does not give ascending ids of the target's vocabulary")
+
+    @property
+    def draft_token_ids(self) -> NDArray[np.int64]:
+        """The target's id for each row of the head, ascending."""
+        offsets: NDArray[np.int64] = self.tensors["d2t"]
+        return np.arange(self.config.draft_vocab, dtype=np.int64) + offsets
+
+    def to_files(self) -> dict[str, bytes]:
+        tensors = {name: np.ascontiguousarray(tensor) for name, tensor in self.tensors.items()}
+        return {
+            CONFIG_FILE: self.config.model_dump_json(indent=2).encode() + b"\n",
+            TENSORS_FILE: safetensors.numpy.save(tensors),
+        }
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Self:
+        """The inverse of `to_files`. Other entries of `files` are ignored."""
+        for name in (CONFIG_FILE, TENSORS_FILE):
+            if name not in files:
+                raise BundleError(f"the DSpark drafter lacks {name}")
+        try:
+            config = DSparkConfig.model_validate_json(files[CONFIG_FILE])
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+            raise BundleError(f"{CONFIG_FILE} is malformed: {cause}") from error
+        try:
+            tensors = safetensors.numpy.load(files[TENSORS_FILE])
+        except (SafetensorError, KeyError, ValueError) as error:  # KeyError: a dtype that numpy lacks
+            raise BundleError(f"{TENSORS_FILE} is malformed: {error}") from error
+        return cls(config, tensors)

@@ -1,0 +1,1 @@
+"""Fitting drafters to captured traffic."""
