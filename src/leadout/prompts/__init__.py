@@ -1,0 +1,6 @@
+"""Prompts, and the files that people keep them in."""
+
+from leadout.prompts.files import read_prompts
+from leadout.prompts.messages import Message, Prompt
+
+__all__ = ["Message", "Prompt", "read_prompts"]

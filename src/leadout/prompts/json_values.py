@@ -1,0 +1,78 @@
+"""JSON and JSON Lines. One reader serves both, since either is often saved under the other's name."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from leadout.errors import PromptError
+from leadout.prompts.messages import Prompt
+from leadout.prompts.records import choose_column, is_conversation, prompt_columns, prompt_from
+
+# Joining files that each begin with a byte order mark leaves marks between the values.
+_VALUE_START = re.compile(r"[^\s\ufeff]")
+_EVIDENT_LISTS = ("prompts", "questions", "texts")
+
+
+def read_json(text: str, name: str, field: str | None) -> Iterator[Prompt]:
+    values = json_values(text, name)
+    first_two = list(islice(values, 2))
+    if len(first_two) == 1:
+        origin, document = first_two[0]
+        if (records := _listed_records(document, field, origin)) is not None:
+            for number, record in enumerate(records, 1):
+                yield prompt_from(record, field, f"{name} item {number}")
+            return
+    for origin, record in chain(first_two, values):
+        yield prompt_from(record, field, origin)
+
+
+def json_values(text: str, name: str, line: int = 1) -> Iterator[tuple[str, object]]:
+    """Each top-level value, after its origin. `line` is where `text` begins in the file."""
+    decoder = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
+    start = end = 0
+    while found := _VALUE_START.search(text, end):
+        line += text.count("\n", start, found.start())
+        start, origin = found.start(), f"{name} line {line}"
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            error_line = line + text.count("\n", start, error.pos)
+            cause = error.msg.removesuffix(" at")
+            raise PromptError(
+                f"{origin} is not valid JSON: {cause} at line {error_line}, column {error.colno}."
+            ) from None
+        except RecursionError:
+            raise PromptError(f"{origin} is nested too deeply to be read.") from None
+        except ValueError as error:
+            raise PromptError(f"{origin} cannot be read: {error}.") from None
+        yield origin, value
+
+
+def _listed_records(document: object, field: str | None, origin: str) -> list[object] | None:
+    """The records that a file's only value lists, or None if the value is itself a record."""
+    if isinstance(document, dict):
+        if prompt_columns(list(document), field):
+            document = document[choose_column(list(document), field, origin)]
+        else:
+            document = _only_list(document)
+    return document if isinstance(document, list) and not is_conversation(document) else None
+
+
+def _only_list(document: dict[str, object]) -> list[object] | None:
+    lists = [(key, value) for key, value in document.items() if isinstance(value, list)]
+    if len(lists) != 1:
+        return None
+    key, items = lists[0]
+    # Bare strings beside other keys could as well be the tags or choices of a single record.
+    evident = len(document) == 1 or key.casefold() in _EVIDENT_LISTS
+    return items if evident or not any(isinstance(item, str) for item in items) else None
+
+
+def _object_without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    members: dict[str, object] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key[:40]!r} appears twice in one object")
+        members[key] = value
+    return members

@@ -1,0 +1,134 @@
+"""CSV and TSV, as spreadsheets save them and people type them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from leadout.errors import PromptError
+from leadout.prompts.json_values import json_values
+from leadout.prompts.messages import Prompt
+from leadout.prompts.records import choose_column, prompt_columns, prompt_from
+
+SEPARATORS = ",;\t|"
+
+# Files with NULs are refused earlier, so this never splits: one column needs no quotes around its commas.
+_NO_SEPARATOR = "\0"
+_HEADER_SEARCH_ROWS = 20
+_SEPARATOR_HINT = re.compile(r'"?sep=([^\w"\n ])"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
+_MESSAGES_CELL = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    line: int
+    cells: list[str]
+    separator: str
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    @property
+    def width(self) -> int:
+        """The number of cells, not counting empty ones at the end."""
+        return max(number for number, cell in enumerate(self.cells, 1) if cell)
+
+
+def read_table(text: str, name: str, field: str | None) -> Iterator[Prompt]:
+    separators = SEPARATORS
+    if hint := _SEPARATOR_HINT.match(text):
+        text, separators = text[hint.end() :], hint[1]
+    header = _find_header(text, name, field, separators)
+    column = header.cells.index(choose_column(header.cells, field, f"{name} line {header.line}"))
+    for row in _body(text, name, header):
+        cell: object = row.cells[column]
+        if _MESSAGES_CELL.match(row.cells[column]):
+            cell, *surplus = (value for _, value in json_values(row.cells[column], name, row.line))
+            if surplus:
+                raise PromptError(f"{name} line {row.line} has more than one JSON value in its cell.")
+        yield prompt_from(cell, None, f"{name} line {row.line}")
+
+
+def _find_header(text: str, name: str, field: str | None, separators: str) -> _Row:
+    """The row that names the prompt's column; failing that, the widest, for the error to list."""
+    openings = [_opening_rows(text, name, separator) for separator in _NO_SEPARATOR + separators]
+    named = [header for rows in openings if (header := _naming_row(rows, field))]
+    if len(lines := sorted({header.line for header in named})) > 1:
+        raise PromptError(f"{name} could have its header on line {lines[0]} or {lines[1]}. Keep only one.")
+    if named:
+        return max(named, key=lambda row: len(row.cells))
+    first_rows = [row for rows in openings for row in rows[:1]]
+    if not first_rows:
+        # Nothing could be parsed: reading without leniency says why.
+        next(_rows(text, name, separators[0]), None)
+        raise PromptError(f"{name} holds no prompts.")
+    return max(first_rows, key=lambda row: row.filled)
+
+
+def _opening_rows(text: str, name: str, separator: str) -> list[_Row]:
+    rows: list[_Row] = []
+    # Under the wrong separator, good quoting looks broken.
+    with suppress(PromptError):
+        for row in islice(_rows(text, name, separator), _HEADER_SEARCH_ROWS):
+            rows.append(row)
+    return rows
+
+
+def _naming_row(rows: list[_Row], field: str | None) -> _Row | None:
+    widest_above = 0
+    for row in rows:
+        # Only narrower rows pass for titles; else a data cell saying "question" would start the table.
+        if prompt_columns(row.cells, field) and widest_above < max(row.filled, 2):
+            return row
+        widest_above = max(widest_above, row.filled)
+    return None
+
+
+def _body(text: str, name: str, header: _Row) -> Iterator[_Row]:
+    """The rows below the header, each with its cells in the header's columns."""
+    names = header.cells[: header.width]
+    rows = (
+        row
+        for row in _rows(text, name, header.separator)
+        if row.line > header.line and row.cells[: row.width] != names  # Joined files repeat the header.
+    )
+    opening = list(islice(rows, _HEADER_SEARCH_ROWS))
+    # Trailing separators come on every row. On only some, they betray a cell that was split.
+    usual_length = min((len(row.cells) for row in opening), default=0)
+    for row in chain(opening, rows):
+        if row.width > len(names) or len(row.cells) > max(usual_length, len(header.cells)):
+            fix = f"Put double quotes around a cell that holds {header.separator!r}"
+        elif len(row.cells) < len(names):
+            fix = "Add the missing cells, or put double quotes around a cell that spans lines"
+        else:
+            yield row
+            continue
+        raise PromptError(
+            f"{name} line {row.line} does not fit the header on line {header.line}: "
+            f"its cells number {len(row.cells)}, not {len(names)}. {fix}."
+        )
+
+
+def _rows(text: str, name: str, separator: str) -> Iterator[_Row]:
+    """Every row that is not blank, with its cells trimmed."""
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(trimmed := [cell.strip() for cell in cells]):
+                yield _Row(line, trimmed, separator)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise PromptError(
+                f"{name} line {line} has a cell longer than {csv.field_size_limit():,} characters, "
+                "or a quote that is never closed. Keep longer prompts in JSON Lines."
+            ) from None
+        raise PromptError(
+            f"{name} line {line} has a misplaced or unclosed quote. Put double quotes around "
+            'the whole cell, and write each quote inside it twice ("").'
+        ) from None
