@@ -1,0 +1,108 @@
+"""The settings of `config.json`, and the architecture that they describe."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from leadout.weights.architecture import Architecture
+from leadout.weights.rope import Base, Rope
+from leadout.weights.settings import Positive, Settings, Size
+
+MAX_LAYERS = 1024
+MAX_HEAD_DIM = 1024
+SIZE_MULTIPLE = 16
+
+# What transformers assumes for absent keys, where its families disagree.
+_FAMILY_DEFAULTS: dict[str, dict[str, object]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8},
+    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
+    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
+}
+
+
+class ModelConfig(Settings):
+    model_type: Literal["llama", "mistral", "qwen2", "qwen3"]
+    hidden_act: Literal["silu", "swish"] = "silu"
+    mlp_bias: Literal[False] = False
+    partial_rotary_factor: Literal[1] | None = None
+    rope_interleaved: Literal[False] = False
+    quantization_config: dict[str, object] | None = None
+    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    hidden_size: Size
+    intermediate_size: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    vocab_size: Size
+    max_position_embeddings: Size
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    sliding_window: Annotated[int, Field(ge=0, lt=2**31)] | None = 4096
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    rope_theta: Base = 10000.0
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
+    eos_token_id: int | list[int] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_family_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return _FAMILY_DEFAULTS.get(str(values.get("model_type")), {}) | values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.quantization_config:
+            method = self.quantization_config.get("quant_method", "unnamed")
+            raise ValueError(f"quantization_config ({method}) is not supported; use plain weights or GGUF")
+        sizes = {"hidden": self.hidden_size, "MLP": self.intermediate_size, "head": self._head_dim}
+        for name, size in sizes.items():
+            if size == 0 or size % SIZE_MULTIPLE:
+                raise ValueError(f"the {name} size must be a multiple of {SIZE_MULTIPLE}, not {size}")
+        if self._head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"the head size must be at most {MAX_HEAD_DIM}, not {self._head_dim}")
+        if self.num_attention_heads % self._kv_heads:
+            raise ValueError(f"{self.num_attention_heads} heads cannot share {self._kv_heads} key heads")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"layer_types must list {self.num_hidden_layers} layers")
+        return self
+
+    def architecture(self) -> Architecture:
+        rope = self.rope_scaling or self.rope_parameters or Rope()
+        return Architecture(
+            family="llama" if self.model_type == "mistral" else self.model_type,
+            layers=self.num_hidden_layers,
+            hidden=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self._kv_heads,
+            head_dim=self._head_dim,
+            mlp=self.intermediate_size,
+            vocab=self.vocab_size,
+            context=self.max_position_embeddings,
+            norm_eps=self.rms_norm_eps,
+            windows=tuple(self._window(layer) for layer in range(self.num_hidden_layers)),
+            rope_frequencies=rope.frequencies(self._head_dim, self.rope_theta, self.max_position_embeddings),
+            rope_gain=rope.gain,
+        )
+
+    @property
+    def _head_dim(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def _kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    def _window(self, layer: int) -> int:
+        if self.model_type == "llama" or not (self.model_type == "mistral" or self.use_sliding_window):
+            return 0
+        if self.layer_types:
+            slides = self.layer_types[layer] == "sliding_attention"
+        else:
+            slides = self.model_type == "mistral" or layer >= self.max_window_layers
+        return (self.sliding_window or 0) if slides else 0

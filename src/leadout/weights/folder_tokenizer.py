@@ -1,0 +1,112 @@
+"""The tokenizer, chat template and end tokens of a Hugging Face folder."""
+
+from pathlib import Path
+from typing import Annotated
+
+import tokenizers
+from pydantic import BeforeValidator, Field
+
+from leadout.errors import ModelError
+from leadout.weights.chat_template import ChatTemplate
+from leadout.weights.config import ModelConfig
+from leadout.weights.settings import Settings
+from leadout.weights.tokenizer import Tokenizer
+
+_Token = Annotated[
+    str | None, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)
+]
+
+
+class _SpecialTokens(Settings):
+    bos_token: _Token = None
+    eos_token: _Token = None
+    unk_token: _Token = None
+    pad_token: _Token = None
+
+    def named(self) -> dict[str, str]:
+        return {name: token for name in _SpecialTokens.model_fields if (token := getattr(self, name))}
+
+
+class _AddedToken(Settings):
+    content: str
+    special: bool = False
+    normalized: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+class _NamedTemplate(Settings):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(_SpecialTokens):
+    add_bos_token: bool | None = None
+    added_tokens_decoder: dict[int, _AddedToken] = Field(default_factory=dict)
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+class _GenerationConfig(Settings):
+    eos_token_id: int | list[int] | None = None
+
+
+def read_folder_tokenizer(folder: Path, model: ModelConfig) -> Tokenizer:
+    config = _TokenizerConfig.from_file_if_any(folder / "tokenizer_config.json")
+    generation = _GenerationConfig.from_file_if_any(folder / "generation_config.json")
+    special = _SpecialTokens.from_file_if_any(folder / "special_tokens_map.json").named() | config.named()
+    backend = _read_backend(folder / "tokenizer.json", config)
+
+    def id_of(name: str) -> list[int]:
+        return _listed(backend.token_to_id(special[name]) if name in special else None)
+
+    if config.add_bos_token is None:
+        sample = backend.encode("a")
+        start_tokens = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+    else:
+        start_tokens = id_of("bos_token") if config.add_bos_token else []
+    template = _template_source(folder / "chat_template.jinja", config)
+    return Tokenizer(
+        backend,
+        vocab=model.vocab_size,
+        start_tokens=start_tokens,
+        end_tokens=_listed(model.eos_token_id) + _listed(generation.eos_token_id) + id_of("eos_token"),
+        chat_template=ChatTemplate(template, special) if template else None,
+    )
+
+
+def _read_backend(path: Path, config: _TokenizerConfig) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise ModelError(
+            f"{path.parent} has no tokenizer.json; saving its tokenizer with transformers adds one"
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise ModelError(f"{path} is damaged: {error}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    known = backend.get_added_tokens_decoder()
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(**token.model_dump())
+            for token_id, token in sorted(config.added_tokens_decoder.items())
+            if token_id not in known
+        ]
+    )
+    return backend
+
+
+def _template_source(path: Path, config: _TokenizerConfig) -> str | None:
+    if path.exists():
+        try:
+            return path.read_text(encoding="utf-8")
+        except UnicodeDecodeError as error:
+            raise ModelError(f"{path} is not UTF-8 text") from error
+    if isinstance(config.chat_template, list):
+        return {entry.name: entry.template for entry in config.chat_template}.get("default")
+    return config.chat_template
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []

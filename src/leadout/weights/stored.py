@@ -1,0 +1,77 @@
+"""Tensors that stay in their files until they are asked for."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leadout.errors import ModelError
+from leadout.weights.buffers import DType, Layout, WeightBuffer
+
+_CHUNK_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    label: str
+    path: Path
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+    interleaved_head_dim: int = 0
+    """If not 0, each head of this many rows stores its RoPE pairs side by side, not in two halves."""
+
+    @property
+    def size(self) -> int:
+        return self.dtype.stored_bytes(self.label, self.shape)
+
+    def read(self) -> WeightBuffer:
+        data = self._read_bytes(0, self.size)
+        if head_dim := self.interleaved_head_dim:
+            data = data.reshape(self.shape[0] // head_dim, head_dim // 2, 2, -1).swapaxes(1, 2)
+        return WeightBuffer(self.label, self.dtype, Layout.ROW, self.shape, data)
+
+    def chunks(self) -> Iterator[NDArray[np.uint8]]:
+        """The bytes as the file holds them, a few megabytes at a time."""
+        for start in range(0, self.size, _CHUNK_BYTES):
+            yield self._read_bytes(start, min(_CHUNK_BYTES, self.size - start))
+
+    def _read_bytes(self, start: int, count: int) -> NDArray[np.uint8]:
+        try:
+            data = np.fromfile(self.path, np.uint8, count, offset=self.offset + start)
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path}: {error.strerror or error}") from error
+        if data.size != count:
+            raise ModelError(f"{self.path} is truncated: it ends inside {self.label}")
+        return data
+
+
+class StoredTensors(Mapping[str, WeightBuffer]):
+    """Each lookup reads fresh memory and keeps none, so a caller can repack a model tensor by tensor."""
+
+    def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
+        self._stored = stored
+
+    def __getitem__(self, name: str) -> WeightBuffer:
+        return self._stored[name].read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def sha256(self) -> str:
+        """Covers names, types, shapes and stored bytes, but not how they are spread over files."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self._stored.items()):
+            digest.update(f"{name} {tensor.dtype} {tensor.shape}\n".encode())
+            for chunk in tensor.chunks():
+                digest.update(chunk.data)
+        return digest.hexdigest()

@@ -1,0 +1,127 @@
+"""Text to token ids and back, the same way for folders and GGUF files."""
+
+import codecs
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+
+import tokenizers
+
+from leadout.errors import ModelError, PromptError
+from leadout.weights.chat_template import ChatTemplate
+
+# Many models declare only one of their end tokens, and GGUF drops generation_config.json's list.
+_END_MARKERS = frozenset(
+    {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
+    | {"<end_of_turn>", "<EOT>"}
+)
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others in order from U+0100.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF_LETTER = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
+    chr(256 + rank): bytes([byte]) for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+class TextStream:
+    """Turns one sequence's tokens into text as they come, holding back only an unfinished character."""
+
+    def __init__(self, spell: Callable[[int], bytes], drop_leading_space: bool) -> None:
+        self._spell = spell
+        self._drop_leading_space = drop_leading_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token_id: int) -> str:
+        piece = self._spell(token_id)
+        if piece and self._drop_leading_space:
+            piece, self._drop_leading_space = piece.removeprefix(b" "), False
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        """U+FFFD if the text ends inside a character, and otherwise nothing."""
+        return self._utf8.decode(b"", final=True)
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        vocab: int,
+        start_tokens: Sequence[int],
+        end_tokens: Iterable[int],
+        chat_template: ChatTemplate | None,
+    ) -> None:
+        """`vocab` counts the model's embeddings, which may be more or fewer than the backend's tokens."""
+        self._backend = backend
+        self._vocab = vocab
+        self._start_tokens = list(start_tokens)
+        self._chat_template = chat_template
+        self._added = backend.get_added_tokens_decoder()
+        markers = [token_id for token_id, token in self._added.items() if token.content in _END_MARKERS]
+        self.end_tokens = frozenset(token for token in (*end_tokens, *markers) if 0 <= token < vocab)
+
+        decoder = backend.decoder
+        if decoder is None or "a b" not in (decoder.decode(["a", "Ġb"]), decoder.decode(["a", "▁b"])):
+            raise ModelError("only byte-level and SentencePiece tokenizers are supported")
+        self._byte_level = decoder.decode(["a", "Ġb"]) == "a b"
+        self._drops_leading_space = decoder.decode(["▁a"]) == "a"
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._chat_template is not None
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of what each id spells. A folder and its GGUF conversion agree."""
+        tokens = (self._backend.id_to_token(token_id) or "" for token_id in range(self._vocab))
+        # The converter rewrites this mark as a space in added tokens.
+        return hashlib.sha256(json.dumps([token.replace("▁", " ") for token in tokens]).encode()).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        """Raw text, after the model's start token if it wants one and the text does not bring it."""
+        ids = self._encode(text)
+        return ids if ids[: len(self._start_tokens)] == self._start_tokens else self._start_tokens + ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """A conversation, ready for the assistant's reply. The template places any start token."""
+        if self._chat_template is None:
+            raise PromptError("this model has no chat template, so it takes plain text and no messages")
+        return self._encode(self._chat_template.render(messages))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens and padding ids spell nothing."""
+        stream = self.stream(())
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def stream(self, prompt_ids: Sequence[int]) -> TextStream:
+        """Decode what follows a prompt, so that the prompt's text and the stream's join up."""
+        stream = TextStream(self._spell, self._drops_leading_space)
+        for token_id in prompt_ids:
+            stream.push(token_id)
+        return stream
+
+    def _encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from error
+        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        if ids and max(ids) >= self._vocab:
+            token = self._backend.id_to_token(max(ids))
+            raise PromptError(f"the prompt holds the token {token!r}, for which the model has no embedding")
+        return ids
+
+    def _spell(self, token_id: int) -> bytes:
+        if (added := self._added.get(token_id)) and added.special:
+            return b""
+        token: str = self._backend.id_to_token(token_id) or ""
+        if not self._byte_level:
+            byte = _BYTE_TOKEN.fullmatch(token)
+            return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
+        if added:
+            return token.encode()
+        return b"".join(_BYTE_OF_LETTER.get(letter) or letter.encode() for letter in token)

@@ -1,0 +1,142 @@
+"""Small random models, as Hugging Face folders and as GGUF files."""
+
+import copy
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import tokenizers
+from safetensors.numpy import load_file
+from tokenizers import decoders, pre_tokenizers
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = (
+    "The rider in front takes the wind, and the sprinter behind saves strength for the line. "
+    "When the road turns and the team is tired, another rider comes through to lead them there. "
+    "The user asks a question, the system listens, and the assistant answers in one or two sentences."
+)
+CONFIG = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+FAMILY_CONFIG = {"mistral": {"sliding_window": 24}}
+
+
+def tiny_tokenizer():
+    """Byte-level BPE with 320 tokens. Ids 0 to 2 are SPECIAL_TOKENS."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=CONFIG["vocab_size"],
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    return tokenizer
+
+
+def write_tiny_folder(folder, family="llama", *, seed=0, **overrides):
+    """`family` is a transformers model type, and `overrides` are keys of its configuration."""
+    import torch  # Slow to import, and many tests need no model.
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    settings = copy.deepcopy(CONFIG | FAMILY_CONFIG.get(family, {}) | overrides)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(family, **settings)
+        )
+        # Norms start as ones and biases as zeros, which would hide an engine that skips them.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save(str(folder / "tokenizer.json"))
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|im_start|>",
+        "eos_token": "<|im_end|>",
+        "chat_template": CHATML,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    return folder
+
+
+def write_tiny_gguf(folder, path, dtype="f32", *, metadata=None, tensors=None, tensors_per_part=0):
+    """Convert a float32 tiny folder with unscaled RoPE, and return the file (the first, if it is split).
+
+    `metadata` and `tensors` replace entries by their GGUF names; None removes one.
+    """
+    config = json.loads((folder / "config.json").read_text())
+    family = {"mistral": "llama"}.get(config["model_type"], config["model_type"])
+    writer = gguf.GGUFWriter(path, family, split_max_tensors=tensors_per_part)
+    for key, value in (_gguf_metadata(folder, family, config) | (metadata or {})).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, values in (_gguf_tensors(folder, family, config) | (tensors or {})).items():
+        if values is not None:
+            kind = gguf.GGMLQuantizationType[dtype.upper() if values.ndim == 2 else "F32"]
+            writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(writer.format_shard_names(path)[0])
+
+
+def _gguf_metadata(folder, family, config):
+    if config["rope_parameters"]["rope_type"] != "default":
+        raise ValueError("give RoPE scaling to this writer as metadata")
+    bpe = json.loads((folder / "tokenizer.json").read_text())["model"]
+    tokens = sorted(bpe["vocab"], key=bpe["vocab"].get)
+    padding = [f"[PAD{n}]" for n in range(len(tokens), config["vocab_size"])]
+    kinds = [gguf.TokenType.CONTROL if token in SPECIAL_TOKENS else gguf.TokenType.NORMAL for token in tokens]
+    return {
+        f"{family}.block_count": config["num_hidden_layers"],
+        f"{family}.context_length": config["max_position_embeddings"],
+        f"{family}.embedding_length": config["hidden_size"],
+        f"{family}.feed_forward_length": config["intermediate_size"],
+        f"{family}.attention.head_count": config["num_attention_heads"],
+        f"{family}.attention.head_count_kv": config["num_key_value_heads"],
+        f"{family}.attention.key_length": config["head_dim"],
+        f"{family}.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        f"{family}.attention.sliding_window": config.get("sliding_window"),
+        f"{family}.rope.freq_base": float(config["rope_parameters"]["rope_theta"]),
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens + padding,
+        "tokenizer.ggml.token_type": kinds + [gguf.TokenType.UNUSED] * len(padding),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in bpe["merges"]],
+        "tokenizer.ggml.bos_token_id": config["bos_token_id"],
+        "tokenizer.ggml.eos_token_id": config["eos_token_id"],
+        "tokenizer.chat_template": CHATML,
+    }
+
+
+def _gguf_tensors(folder, family, config):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config["num_hidden_layers"])
+    half = config["head_dim"] // 2
+    tensors = {}
+    for name, values in load_file(folder / "model.safetensors").items():
+        if family == "llama" and (".q_proj." in name or ".k_proj." in name):
+            head, row = np.divmod(np.arange(len(values)), 2 * half)
+            values = values[head * 2 * half + row // 2 + row % 2 * half]
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
+    return tensors
