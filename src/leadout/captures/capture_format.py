@@ -1,0 +1,145 @@
+"""The files of a capture. Stored captures outlive releases: only ever add optional fields."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Final, Literal
+
+from pydantic import Field
+
+from leadout.captures.records import Count, Name, Record, Sha256
+from leadout.captures.rows import RowFormat, TapDtype
+from leadout.weights.identity import TargetIdentity
+
+SCHEMA: Final = "leadout.capture.v1"
+
+SERIES = "SERIES.json"
+UNSEALED = "unsealed"
+
+ERRORS = "ERRORS.jsonl"
+ERROR_COUNT = "ERROR_COUNT.json"
+FLUSH = "FLUSH.json"
+FLUSHED = "FLUSHED.json"
+
+HEADER = "CAPTURE.json"
+TAPS = "taps.bin"
+IDS = "ids.bin"
+LEDGER = "ledger.jsonl"
+TRANSCRIPT = "TOKENS.json"
+TOP20 = "top20.safetensors"
+
+TapsSource = Literal["decode_capture", "prefill_replay", "synthetic"]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+def part_name(number: int) -> str:
+    return f"part-{number:06d}"
+
+
+def sealed_parts(root: Path) -> dict[int, Path]:
+    """By number, oldest first. Numbers may have gaps: any part can be deleted whole."""
+    matches = ((re.fullmatch("part-([0-9]+)", path.name), path) for path in root.iterdir())
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+class Tapping(Record):
+    """What a row holds."""
+
+    target: TargetIdentity
+    tap_layers: tuple[Count, ...] = Field(min_length=1)
+    tap_dtype: TapDtype
+
+    @property
+    def row_format(self) -> RowFormat:
+        return RowFormat(self.tap_dtype, len(self.tap_layers), self.target.fit.hidden)
+
+    def row_differences(self, other: "Tapping") -> list[str]:
+        """Why rows of the two cannot be mixed, with this one's values first."""
+        differences = self.target.fit.differences(other.target.fit)
+        if self.tap_layers != other.tap_layers:
+            differences.append(f"tap layers {self.tap_layers}, not {other.tap_layers}")
+        if self.tap_dtype != other.tap_dtype:
+            differences.append(f"{self.tap_dtype} taps, not {other.tap_dtype}")
+        return differences
+
+
+class _Versioned(Record):
+    schema_name: Literal["leadout.capture.v1"] = Field(default=SCHEMA, alias="schema")
+
+
+class Series(Tapping, _Versioned):
+    """Marks a folder as a capture's root."""
+
+
+class Header(Tapping, _Versioned):
+    seq: Name
+    taps_source: TapsSource
+    first_row: Count = Field(validation_alias="from", serialization_alias="from")
+    window: Count
+    row_bytes: Count
+
+
+class Replacement(Record):
+    position: Count
+    seg: Count
+
+
+class LedgerLine(_Versioned):
+    """One batch of consecutive rows."""
+
+    seq: Name
+    seg: Count = 0
+    tag_r0: Count
+    prompt_length: Count
+    replaced_rows: tuple[Replacement, ...] = ()
+    row_sha256_taps: tuple[str, ...]
+    row_sha256_ids: tuple[str, ...]
+    first: Count
+    rows: int = Field(ge=1)
+    dup_rows: Count = 0
+    dup_rows_differing: Count = 0
+    zero_rows: Count = 0
+    sha256_taps: Sha256
+    sha256_ids: Sha256
+
+
+class Transcript(_Versioned):
+    """The tokens that were served."""
+
+    seq: Name
+    prompt_ids: tuple[TokenId, ...] = Field(min_length=1)
+    gen_ids: tuple[TokenId, ...] = Field(min_length=1)
+    finish_reason: str
+    temperature: float = Field(ge=0)
+    source_docs: tuple[str, ...] = ()
+
+
+class SequenceReceipt(Record):
+    header_sha256: Sha256
+    ledger_sha256: Sha256
+    tokens_sha256: Sha256
+    top20_sha256: Sha256
+    taps_bytes: Count
+    ids_bytes: Count
+    generated: Count
+
+
+class Flush(Record):
+    nonce: Name
+
+
+class Flushed(_Versioned):
+    nonce: Name
+    errors: Count
+    errors_sha256: Sha256
+    sequences: dict[Name, SequenceReceipt]
+
+
+class ErrorLine(_Versioned):
+    error: str
+    seq_ids: Annotated[tuple[Name, ...], Field(min_length=1)] | None
+    """None for an error that casts doubt on the whole part."""
+
+
+class ErrorCount(_Versioned):
+    errors: Count
+    global_refusal: bool

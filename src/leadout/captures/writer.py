@@ -1,0 +1,193 @@
+"""The observer that captures. On the engine's thread it only copies rows into batches."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Self, get_args
+
+import numpy as np
+
+from leadout.captures.capture_format import Series
+from leadout.captures.disk_thread import DiskThread
+from leadout.captures.records import NAME_PATTERN
+from leadout.captures.rows import TapDtype
+from leadout.captures.store import Store
+from leadout.captures.top20 import TOP_K
+from leadout.decoding.protocols import Floats
+from leadout.decoding.requests import Completion, Request
+from leadout.errors import LeadoutError, OptionError
+from leadout.weights.identity import TargetIdentity
+
+BATCH_ROWS = 64
+_TOKEN_COST = 2048
+"""Roughly the memory that a Token holds while it waits in the queue."""
+
+
+@dataclass(slots=True)
+class _Batch:
+    """The rows of a running sequence that the disk thread has yet to get."""
+
+    first_row: int
+    next_position: int
+    taps: Floats
+    token_ids: list[int] = field(default_factory=list)
+
+
+class CaptureWriter:
+    """Stores each named request under its name, and passes over requests without one.
+
+    Use it from one thread. A sequence that cannot be stored is dropped, a failing disk stops the
+    capture, and decoding goes on either way.
+    """
+
+    top_logprobs = TOP_K
+
+    def __init__(
+        self,
+        root: str | Path,
+        target: TargetIdentity,
+        tap_layers: Sequence[int],
+        *,
+        tap_dtype: TapDtype = "q8_0",
+        resume: bool = False,
+        window: int = 512,
+        seal_seconds: float = 20.0,
+        queue_bytes: int = 256 * 2**20,
+    ) -> None:
+        self.tap_layers = tuple(tap_layers)
+        rules = {
+            f"tap_dtype must be q8_0 or bf16, not {tap_dtype!r}": tap_dtype in get_args(TapDtype),
+            f"window must be at least 1, not {window}": window >= 1,
+            f"seal_seconds must be between 0 and 86400, not {seal_seconds}": 0 <= seal_seconds <= 86400,
+            f"queue_bytes must be at least 1, not {queue_bytes}": queue_bytes >= 1,
+            f"a capture needs a vocabulary of at least {TOP_K} tokens": target.fit.vocab >= TOP_K,
+            f"a capture needs tap layers from 0 to {target.fit.layers}, not {self.tap_layers}": (
+                bool(self.tap_layers) and all(0 <= layer <= target.fit.layers for layer in self.tap_layers)
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise OptionError(rule)
+        series = Series(target=target, tap_layers=self.tap_layers, tap_dtype=tap_dtype)
+        self._window = window
+        self._row_shape = (len(self.tap_layers), target.fit.hidden)
+        self._batches: dict[Request, _Batch] = {}
+        self._closed = False
+        self._store = Store(Path(root), series, window, resume=resume)
+        self._names = set(self._store.sealed_names)
+        self._disk = DiskThread(Path(root), self._store, queue_bytes, seal_seconds)
+
+    @property
+    def finished(self) -> frozenset[str]:
+        """The sequences that are sealed, by this run or an earlier one."""
+        return self._store.sealed_names
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens the `finished` sequences generated."""
+        return self._store.sealed_tokens
+
+    @property
+    def dropped(self) -> Mapping[str, str]:
+        """The sequences that this run could not store, each with the cause."""
+        return self._disk.dropped.copy()
+
+    @property
+    def failure(self) -> LeadoutError | None:
+        """What stopped the capture, such as a full disk. `seal` and `close` raise it."""
+        return self._disk.failure
+
+    def on_rows(self, request: Request, first: int, token_ids: Sequence[int], taps: Floats) -> None:
+        if not request.name:
+            return
+        batch = self._batches.get(request) or self._start(request)
+        if self._disk.failure or request.name in self._disk.dropped:
+            return
+        if taps.shape != (len(token_ids), *self._row_shape):
+            self._disk.drop(request.name, f"{len(token_ids)} tokens came with taps of shape {taps.shape}")
+            return
+        row = max(0, batch.first_row - first)
+        if row < len(taps) and first + row != batch.next_position:
+            self._disk.drop(request.name, f"position {first + row} came in place of {batch.next_position}")
+            return
+        while row < len(taps):
+            held = len(batch.token_ids)
+            count = min(BATCH_ROWS - held, len(taps) - row)
+            # A copy, because a view would keep the whole pass's array alive.
+            batch.taps[held : held + count] = taps[row : row + count]
+            batch.token_ids.extend(token_ids[row : row + count])
+            batch.next_position += count
+            row += count
+            if held + count == BATCH_ROWS:
+                self._submit_rows(request, batch)
+                batch.taps, batch.token_ids = np.empty_like(batch.taps), []
+
+    def on_finish(self, request: Request, completion: Completion) -> None:
+        if not request.name:
+            return
+        if request not in self._batches:
+            self._start(request)
+        batch, name = self._batches.pop(request), request.name
+        if not completion.tokens:
+            # Cancelled within its prompt. Nothing was lost, and the name is free for another try.
+            self._disk.submit(name, partial(self._store.discard, name))
+            if name not in self._disk.dropped:
+                self._names.remove(name)
+            return
+        if batch.token_ids:
+            self._submit_rows(request, batch)
+        cost = _TOKEN_COST * len(completion.tokens)
+        self._disk.submit(name, partial(self._store.finish, request, completion), cost)
+
+    def seal(self) -> None:
+        """Wait until every sequence that has ended is durable. Running ones go into a later part."""
+        self._require_open()
+        self._disk.seal()
+        if self.failure:
+            raise self.failure
+
+    def close(self) -> None:
+        """Seal the sequences that have ended, and discard those still running."""
+        self._shut()
+        if self.failure:
+            raise self.failure
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._shut()
+
+    def _shut(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._batches.clear()
+            self._disk.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise OptionError("this capture is closed")
+
+    def _start(self, request: Request) -> _Batch:
+        self._require_open()
+        if not re.fullmatch(NAME_PATTERN, request.name):
+            raise OptionError(f"a captured request's name must match {NAME_PATTERN}, not {request.name!r}")
+        if request.name in self._names:
+            raise OptionError(f"this capture already has a sequence named {request.name}")
+        self._names.add(request.name)
+        first_row = max(0, len(request.prompt_token_ids) - self._window)
+        batch = _Batch(first_row, first_row, np.empty((BATCH_ROWS, *self._row_shape), np.float32))
+        self._batches[request] = batch
+        return batch
+
+    def _submit_rows(self, request: Request, batch: _Batch) -> None:
+        write = partial(self._store.add, request, batch.token_ids, batch.taps[: len(batch.token_ids)])
+        self._disk.submit(request.name, write, batch.taps.nbytes)
