@@ -62,7 +62,13 @@ def _read_text(path: Path) -> str:
         raise PromptError(f"{path.name} line {line} is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
         raise PromptError(f"{path.name} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _without_fence(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _without_fence(text: str) -> str:
+    """Drop the Markdown fence around a file pasted from a chat, keeping its line numbers."""
+    fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] if fenced else text
 
 
 def _read_lines(text: str, name: str, field: str | None) -> Iterator[Prompt]:

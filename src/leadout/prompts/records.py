@@ -53,8 +53,8 @@ def choose_column(names: Sequence[str], field: str | None, origin: str) -> str:
 def is_conversation(value: object) -> TypeGuard[list[object]]:
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
-    keys = _lower_keys(value[0]).keys()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
+    first = _lower_keys(value[0])
+    return first.keys() >= {"role", "content"} or _role_name(first) in _ROLES
 
 
 def _prompt_from_value(value: object, origin: str) -> Prompt:
@@ -80,12 +80,17 @@ def _prompt_from_value(value: object, origin: str) -> Prompt:
 
 def _turn(item: object, origin: str) -> tuple[str, dict[str, object]]:
     turn = _lower_keys(item) if isinstance(item, dict) else {}
-    role = turn.get("role", turn.get("from"))
-    if not isinstance(role, str):
+    role = _role_name(turn)
+    if not role:
         raise PromptError(f"{origin} has a message without a role.")
-    if role.casefold() not in _ROLES:
+    if role not in _ROLES:
         raise PromptError(f"{origin} has the role {role[:40]!r}. The roles are system, user and assistant.")
-    return _ROLES[role.casefold()], turn
+    return _ROLES[role], turn
+
+
+def _role_name(turn: dict[str, object]) -> str:
+    role = turn.get("role", turn.get("from"))
+    return role.strip().casefold() if isinstance(role, str) else ""
 
 
 def _text_of(content: object, origin: str) -> str:

@@ -45,6 +45,8 @@ def read_table(text: str, name: str, field: str | None) -> Iterator[Prompt]:
     column = header.cells.index(choose_column(header.cells, field, f"{name} line {header.line}"))
     for row in _body(text, name, header):
         cell: object = row.cells[column]
+        if not cell:
+            raise PromptError(f"{name} line {row.line} has nothing in the column {header.cells[column]!r}.")
         if _MESSAGES_CELL.match(row.cells[column]):
             cell, *surplus = (value for _, value in json_values(row.cells[column], name, row.line))
             if surplus:
@@ -53,19 +55,25 @@ def read_table(text: str, name: str, field: str | None) -> Iterator[Prompt]:
 
 
 def _find_header(text: str, name: str, field: str | None, separators: str) -> _Row:
-    """The row that names the prompt's column; failing that, the widest, for the error to list."""
+    """The row that names the prompt's column; failing that, the likeliest, for the error to list."""
     openings = [_opening_rows(text, name, separator) for separator in _NO_SEPARATOR + separators]
-    named = [header for rows in openings if (header := _naming_row(rows, field))]
+    named = [header for rows in openings for header in _naming_rows(rows, field)]
     if len(lines := sorted({header.line for header in named})) > 1:
         raise PromptError(f"{name} could have its header on line {lines[0]} or {lines[1]}. Keep only one.")
     if named:
         return max(named, key=lambda row: len(row.cells))
-    first_rows = [row for rows in openings for row in rows[:1]]
-    if not first_rows:
+    if not any(openings):
         # Nothing could be parsed: reading without leniency says why.
         next(_rows(text, name, separators[0]), None)
         raise PromptError(f"{name} holds no prompts.")
-    return max(first_rows, key=lambda row: row.filled)
+    # A header is the first row under its separator, or follows a title and is as long as every row below.
+    likely = [
+        row
+        for rows in openings
+        for index, row in enumerate(rows)
+        if index == 0 or {len(below.cells) for below in rows[index + 1 :]} == {len(row.cells)}
+    ]
+    return min(likely, key=lambda row: (row.filled == 1, row.line, -row.filled))
 
 
 def _opening_rows(text: str, name: str, separator: str) -> list[_Row]:
@@ -77,14 +85,14 @@ def _opening_rows(text: str, name: str, separator: str) -> list[_Row]:
     return rows
 
 
-def _naming_row(rows: list[_Row], field: str | None) -> _Row | None:
-    widest_above = 0
-    for row in rows:
+def _naming_rows(rows: list[_Row], field: str | None) -> Iterator[_Row]:
+    for index, row in enumerate(rows):
         # Only narrower rows pass for titles; else a data cell saying "question" would start the table.
-        if prompt_columns(row.cells, field) and widest_above < max(row.filled, 2):
-            return row
-        widest_above = max(widest_above, row.filled)
-    return None
+        below_titles = all(
+            above.filled < max(row.filled, 2) and above.cells != row.cells for above in rows[:index]
+        )
+        if below_titles and prompt_columns(row.cells, field):
+            yield row
 
 
 def _body(text: str, name: str, header: _Row) -> Iterator[_Row]:
