@@ -90,6 +90,16 @@ class DSparkConfig(BaseModel):
             "d2t": (self.draft_vocab,),
         }
 
+    def stream_axes(self) -> dict[str, int]:
+        """For each tensor that reads or writes the residual stream, the axis that runs along it."""
+        axes = {
+            **dict.fromkeys(("fc", "o_proj", "down_proj"), 0),
+            **dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm", "norm"), 0),
+            **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head", "proj"), 1),
+        }
+        modules = {name: name.split(".")[-2] for name in self.tensor_shapes() if name.endswith(".weight")}
+        return {name: axes[module] for name, module in modules.items() if module in axes}
+
 
 @dataclass(frozen=True, eq=False)
 class DSparkWeights:
@@ -121,6 +131,19 @@ class DSparkWeights:
         """The target's id for each row of the head, ascending."""
         offsets: NDArray[np.int64] = self.tensors["d2t"]
         return np.arange(self.config.draft_vocab, dtype=np.int64) + offsets
+
+    @property
+    def width(self) -> int:
+        """Every tensor is zero past this many channels of the stream: a multiple of 32, or all of them.
+
+        Matrices may be cut there without changing the result, if the norms still span the whole embedding.
+        """
+        hidden = self.config.hidden
+        used = np.zeros(hidden, dtype=bool)
+        for name, axis in self.config.stream_axes().items():
+            channels = np.moveaxis(self.tensors[name], axis, 0)[:hidden]
+            used |= channels.reshape(hidden, -1).any(axis=1)
+        return min(hidden, int(np.flatnonzero(used).max(initial=0)) // 32 * 32 + 32)
 
     def to_files(self) -> dict[str, bytes]:
         tensors = {name: np.ascontiguousarray(tensor) for name, tensor in self.tensors.items()}

@@ -1,0 +1,110 @@
+"""Captured sequences as tensors: a block for each anchor, with its context and its teacher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leadout.captures import CapturedSequence
+from leadout.drafters.dspark_weights import DSparkConfig
+from leadout.errors import TrainingError
+from leadout.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some anchors of one sequence, which share its context rows."""
+
+    sequence: CapturedSequence
+    anchors: NDArray[np.int64]
+    """Ascending positions."""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """What the network reads of a span."""
+
+    taps: Tensor
+    """[rows, taps * hidden] for consecutive positions that end before the last anchor."""
+    anchors: Tensor
+    """Positions, counted from the first row of `taps`."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The blocks of several spans, one after the other."""
+
+    excerpts: list[Excerpt]
+    embeddings: Tensor
+    """[anchors + 1, hidden]: the anchors', then the mask token's."""
+    previous: Tensor
+    """[anchors, block]: the token before the one that each slot predicts."""
+    labels: Tensor
+    """[anchors, block]: the committed token, or -1 past the end of the sequence."""
+    top_ids: Tensor
+    top_logprobs: Tensor
+    """[anchors, block, 20]."""
+    temperatures: Tensor
+    """[anchors]."""
+
+
+def all_anchors(sequence: CapturedSequence) -> NDArray[np.int64]:
+    """Every generated token that has a successor."""
+    return np.arange(sequence.gen_start, len(sequence.tokens) - 1, dtype=np.int64)
+
+
+class Batcher:
+    def __init__(self, config: DSparkConfig, checkpoint: Checkpoint, captured_taps: Sequence[int]) -> None:
+        if not set(config.tap_layers) <= set(captured_taps):
+            raise TrainingError(
+                f"the drafter reads layers {list(config.tap_layers)}, "
+                f"but the shards hold layers {list(captured_taps)}"
+            )
+        self._config = config
+        self._embedding = checkpoint.tensors["embed_tokens.weight"]
+        columns = [list(captured_taps).index(layer) for layer in config.tap_layers]
+        self._columns = slice(None) if len(columns) == len(captured_taps) else columns
+
+    def load(self, spans: Sequence[Span]) -> tuple[Batch | None, set[str]]:
+        """The batch of the spans whose numbers are finite, and the names of the others' sequences."""
+        excerpts, sound, unsound = [], [], set()
+        for span in spans:
+            excerpt = self._excerpt(span)
+            if excerpt.taps.sum().isfinite() and (span.sequence.top_logprobs < np.inf).all():
+                excerpts.append(excerpt)
+                sound.append(span)
+            else:
+                unsound.add(span.sequence.name)
+        if not sound:
+            return None, unsound
+        previous, labels, top_ids, top_logprobs, temperatures = (
+            torch.from_numpy(np.concatenate(column))
+            for column in zip(*map(self._teacher, sound), strict=True)
+        )
+        embedded = np.append(previous[:, 0].numpy(), self._config.mask_token_id)
+        embeddings = torch.from_numpy(self._embedding.rows(embedded))
+        batch = Batch(excerpts, embeddings, previous, labels, top_ids, top_logprobs, temperatures)
+        return batch, unsound
+
+    def _excerpt(self, span: Span) -> Excerpt:
+        first_row = span.sequence.first_row
+        first = max(first_row, int(span.anchors[0]) - self._config.window + 1)
+        rows = span.sequence.taps()[first - first_row : max(span.anchors[-1] - first_row, 0), self._columns]
+        return Excerpt(torch.from_numpy(rows).flatten(1), torch.from_numpy(span.anchors - first))
+
+    def _teacher(self, span: Span) -> tuple[np.ndarray, ...]:
+        sequence = span.sequence
+        tokens = sequence.tokens.astype(np.int64)
+        predicted = span.anchors[:, None] + 1 + np.arange(self._config.block_size)
+        inside = predicted < len(tokens)
+        predicted = np.minimum(predicted, len(tokens) - 1)
+        return (
+            tokens[predicted - 1],
+            np.where(inside, tokens[predicted], -1),
+            sequence.top_ids[predicted - sequence.gen_start].astype(np.int64),
+            sequence.top_logprobs[predicted - sequence.gen_start].astype(np.float32),
+            np.full(len(span.anchors), sequence.temperature, dtype=np.float32),
+        )

@@ -1,0 +1,54 @@
+"""The order in which training meets the data: a function of the seed and of how much was dealt."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from leadout.captures import CapturedSequence
+from leadout.training.batches import Span, all_anchors
+
+SPAN_ANCHORS = 256
+KEPT_SHARE = 0.5
+"""Neighbouring blocks predict mostly the same tokens, so a visit trains on some of a span's anchors."""
+
+
+class Deck:
+    """Holds three numbers per span, and reads a sequence only when it is dealt."""
+
+    def __init__(self, sequences: Sequence[CapturedSequence], seed: int) -> None:
+        self.sequences = sequences
+        self._seed = seed
+        self._cards = [
+            (index, int(part[0]), int(part[-1]) + 1)
+            for index, anchors in enumerate(map(all_anchors, sequences))
+            if len(anchors)
+            for part in np.array_split(anchors, math.ceil(len(anchors) / SPAN_ANCHORS))
+        ]
+        self.anchors = sum(stop - start for _, start, stop in self._cards)
+        self._epoch = -1
+        self._order = np.arange(0)
+
+    def __len__(self) -> int:
+        return len(self._cards)
+
+    def span(self, turn: int) -> Span:
+        """Every span comes once in each run of `len(self)` turns."""
+        epoch, place = divmod(turn, len(self))
+        if epoch != self._epoch:
+            self._epoch, self._order = (
+                epoch,
+                np.random.default_rng([self._seed, epoch]).permutation(len(self)),
+            )
+        index, start, stop = self._cards[self._order[place]]
+        return Span(self.sequences[index], np.arange(start, stop))
+
+    def deal(self, turn: int, anchors: int) -> list[Span]:
+        """Thinned spans for consecutive turns, with about this many anchors in all."""
+        random = np.random.default_rng([self._seed, turn, anchors])
+        hand: list[Span] = []
+        while sum(len(span.anchors) for span in hand) < 0.8 * anchors:
+            span = self.span(turn + len(hand))
+            kept = random.choice(span.anchors, math.ceil(len(span.anchors) * KEPT_SHARE), replace=False)
+            hand.append(Span(span.sequence, np.sort(kept)))
+        return hand

@@ -1,0 +1,58 @@
+"""The training loss: cross-entropy against the target's sharpened top 20, over a sample of the head."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from leadout.training.batches import Batch
+from leadout.training.network import Network
+
+LOWEST_TEMPERATURE = 0.6
+SAMPLED_ROWS = 384
+REACH_FLOOR = 0.4
+
+
+class Objective:
+    def __init__(self, network: Network, token_counts: Tensor) -> None:
+        self._network = network
+        self.token_counts = token_counts
+        shares = (token_counts[network.token_ids] + 1.0) ** 0.75
+        self._chances = (shares * (1.5 * SAMPLED_ROWS / shares.sum())).clamp(max=1).float()
+
+    def __call__(self, batch: Batch, generator: torch.Generator) -> tuple[Tensor, float]:
+        """The loss to minimise, and the mean cross-entropy per slot."""
+        network = self._network
+        inside = batch.labels >= 0
+        temperatures = batch.temperatures.clamp(min=LOWEST_TEMPERATURE)[:, None, None]
+        teacher = (batch.top_logprobs / temperatures).softmax(-1) * inside[..., None]
+        wanted = torch.where(teacher > 0.02, network.draft_ids[batch.top_ids], -1)
+        rows, log_chances = self._sample_rows(wanted, generator)
+        column_of = torch.full((network.config.draft_vocab + 1,), -1)
+        column_of[rows] = torch.arange(len(rows))
+        columns = column_of[wanted]
+        teacher = teacher * (columns >= 0)
+
+        features = network.features(batch)
+        logits = network.logits(features, rows)
+        logprobs = logits.sub_(log_chances).log_softmax(-1)
+        listed = logprobs.gather(-1, columns.clamp(min=0))
+        entropies = -(teacher * listed).sum(-1)
+        with torch.no_grad():
+            committed = batch.top_ids == batch.labels[..., None]
+            followed = (listed.exp() * (committed & (columns >= 0))).sum(-1)
+            survival = REACH_FLOOR + (1 - REACH_FLOOR) * followed
+            reach = torch.cat([torch.ones_like(survival[:, :1]), survival[:, :-1]], 1).cumprod(1) * inside
+            label_columns = column_of[network.draft_ids[batch.labels]]
+            label_scores = logprobs.gather(-1, label_columns.clamp(min=0)[..., None]).squeeze(-1)
+            hits = (label_scores == logprobs.amax(-1)) & (label_columns >= 0)
+        doubts = binary_cross_entropy_with_logits(
+            network.confidence_logits(features), hits.float(), reduction="none"
+        )
+        loss = ((entropies + doubts) * reach).sum() / reach.sum()
+        return loss, float(entropies.detach().sum() / inside.sum())
+
+    def _sample_rows(self, wanted: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """The teacher's rows and a random few, which stand for the rest in inverse to their chance."""
+        chances = self._chances.index_fill(0, wanted[wanted >= 0], 1.0)
+        rows = (torch.rand(len(chances), generator=generator) < chances).nonzero().squeeze(1)
+        return rows, chances[rows].log()

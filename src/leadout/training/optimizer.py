@@ -1,0 +1,106 @@
+"""Adam, run for the layers' matrices in the eigenbasis of their gradients (SOAP, arXiv 2409.11321)."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from leadout.training.network import CONFIDENCE, CONFIDENCE_BIAS, FC, HEAD, MARKOV_IN, MARKOV_OUT
+from leadout.training.whitening import Whitening
+
+# The largest change per step, relative to a tensor's size when training starts...
+MATRIX_RATE = 0.04
+HEAD_RATE = 0.03
+GAIN_RATE = 0.01
+# ...and absolute, for the tensors whose unit is the logit.
+ABSOLUTE_RATES = {MARKOV_IN: 0.004, MARKOV_OUT: 0.004, CONFIDENCE: 0.001, CONFIDENCE_BIAS: 0.01}
+
+MOMENTUM = 0.9
+LONGEST_TURNED_SIDE = 400
+GRAM_EVERY = 3
+GRAM_DECAY = 0.93
+BASIS_EVERY = 24
+_EARLY_STEPS = 16
+
+
+class Optimizer:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], whitening: Whitening, memory: dict[str, Tensor]
+    ) -> None:
+        self.whitening = whitening
+        self.memory = memory
+        """All that the optimizer remembers, under `parameter:item`."""
+        self._parameters = parameters
+
+    @classmethod
+    def begin(cls, parameters: Mapping[str, Tensor], whitening: Whitening, rate: float) -> Self:
+        memory: dict[str, Tensor] = {}
+        for name, parameter in parameters.items():
+            items = {
+                "rate": torch.tensor(rate * _base_rate(name, parameter.detach(), whitening)),
+                "mean": torch.zeros_like(parameter),
+                "square": torch.zeros_like(parameter),
+            }
+            for axis in _turned_axes(name, parameter):
+                items[f"gram{axis}"] = torch.zeros(parameter.shape[axis], parameter.shape[axis])
+                items[f"basis{axis}"] = torch.eye(parameter.shape[axis])
+            memory |= {f"{name}:{item}": tensor for item, tensor in items.items()}
+        return cls(parameters, whitening, memory)
+
+    @torch.no_grad()
+    def step(self, gradients: Mapping[str, Tensor], count: int, rate: float) -> None:
+        """Take step number `count`, from 1, at this share of the full rate."""
+        for name, parameter in self._parameters.items():
+            # fc learns as if its inputs were whitened, at the cost of its own rows and not of the batch's.
+            gradient = self.whitening.whiten(gradients[name]) if name == FC else gradients[name]
+            self._follow_basis(name, gradient, count)
+            decay, floor = (0.98, 1e-12) if _is_matrix(name, parameter) else (0.995, 1e-6)
+            gradient = self._turn(name, gradient)
+            mean = self.memory[f"{name}:mean"].lerp_(gradient, 1 - MOMENTUM)
+            square = self.memory[f"{name}:square"].mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
+            spread = square.sqrt().add_(floor)
+            update = self._turn(name, torch.div(mean, spread, out=spread), back=True)
+            size = (
+                rate * float(self.memory[f"{name}:rate"]) * (1 - decay**count) ** 0.5 / (1 - MOMENTUM**count)
+            )
+            parameter.sub_(self.whitening.pull_back(update) if name == FC else update, alpha=size)
+
+    def _turn(self, name: str, matrix: Tensor, *, back: bool = False) -> Tensor:
+        for axis in _turned_axes(name, matrix):
+            basis = self.memory[f"{name}:basis{axis}"]
+            basis = basis.T if back else basis
+            matrix = matrix @ basis if axis else basis.T @ matrix
+        return matrix
+
+    def _follow_basis(self, name: str, gradient: Tensor, count: int) -> None:
+        axes = _turned_axes(name, gradient)
+        early = count <= _EARLY_STEPS
+        if early or count % GRAM_EVERY == 0:
+            for axis in axes:
+                rows = gradient.T if axis else gradient
+                self.memory[f"{name}:gram{axis}"].addmm_(rows, rows.T, beta=GRAM_DECAY)
+        if axes and (count.bit_count() == 1 if early else count % BASIS_EVERY == 0):
+            mean = self._turn(name, self.memory[f"{name}:mean"], back=True)
+            for axis in axes:
+                gram = self.memory[f"{name}:gram{axis}"]
+                gram = gram / (gram.trace() + 1e-30) + 1e-8 * torch.eye(len(gram))
+                self.memory[f"{name}:basis{axis}"].copy_(torch.linalg.eigh(gram).eigenvectors)
+            self.memory[f"{name}:mean"].copy_(self._turn(name, mean))
+
+
+def _is_matrix(name: str, tensor: Tensor) -> bool:
+    return name == FC or (name.startswith("layers.") and tensor.ndim == 2)
+
+
+def _turned_axes(name: str, tensor: Tensor) -> list[int]:
+    return [axis for axis in (0, 1) if _is_matrix(name, tensor) and tensor.shape[axis] <= LONGEST_TURNED_SIDE]
+
+
+def _base_rate(name: str, parameter: Tensor, whitening: Whitening) -> float:
+    if name in ABSOLUTE_RATES:
+        return ABSOLUTE_RATES[name]
+    if name == FC:
+        parameter = whitening.push_forward(parameter)
+    relative = MATRIX_RATE if _is_matrix(name, parameter) else HEAD_RATE if name == HEAD else GAIN_RATE
+    return relative * float(parameter.square().mean().sqrt())

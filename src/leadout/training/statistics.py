@@ -1,0 +1,63 @@
+"""What training needs to know about the data before its first step. Each reads a bounded sample."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from leadout.captures import CapturedSequence
+from leadout.errors import TrainingError
+from leadout.training.batches import Batcher
+from leadout.training.deck import Deck
+from leadout.training.objective import LOWEST_TEMPERATURE
+
+COUNTED_SEQUENCES = 4000
+SAMPLED_SPANS = 64
+ROWS_PER_SPAN = 48
+
+
+def count_tokens(sequences: Sequence[CapturedSequence], vocab: int) -> Tensor:
+    """How often the target is expected to produce each token, so that its near misses count too."""
+    counts = torch.zeros(vocab)
+    for _, ids, chances in _teachers(sequences):
+        counts.index_add_(0, ids.flatten(), chances.flatten())
+    return counts
+
+
+def count_pairs(sequences: Sequence[CapturedSequence], token_ids: Tensor, vocab: int) -> Tensor:
+    """[previous, next]: the expected counts of pairs of these tokens."""
+    others = len(token_ids)
+    row_of = torch.full((vocab,), others)
+    row_of[token_ids] = torch.arange(others)
+    pairs = torch.zeros(others + 1, others + 1)
+    for previous, ids, chances in _teachers(sequences):
+        cells = row_of[previous, None] * (others + 1) + row_of[ids]
+        pairs.view(-1).index_add_(0, cells.flatten(), chances.flatten())
+    return pairs[:others, :others]
+
+
+def sample_taps(deck: Deck, batcher: Batcher, generator: torch.Generator) -> Tensor:
+    """[rows, taps * hidden], from many sequences."""
+    samples = []
+    for turn in range(len(deck)):
+        batch, _ = batcher.load([deck.span(turn)])
+        if batch is not None:
+            taps = batch.excerpts[0].taps
+            samples.append(taps[torch.randperm(len(taps), generator=generator)[:ROWS_PER_SPAN]])
+        if len(samples) == SAMPLED_SPANS:
+            break
+    if not samples:
+        raise TrainingError("every training sequence holds numbers that are not finite")
+    return torch.cat(samples)
+
+
+def _teachers(sequences: Sequence[CapturedSequence]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each generated position: the token before it, and the target's top ids with their chances."""
+    for sequence in sequences[:: math.ceil(len(sequences) / COUNTED_SEQUENCES)]:
+        logprobs = torch.tensor(sequence.top_logprobs) / max(sequence.temperature, LOWEST_TEMPERATURE)
+        yield (
+            torch.tensor(sequence.tokens[sequence.gen_start - 1 : -1], dtype=torch.int64),
+            torch.tensor(sequence.top_ids, dtype=torch.int64),
+            logprobs.softmax(1).nan_to_num(0.0),
+        )
