@@ -73,7 +73,10 @@ class ModelConfig(Settings):
         return self
 
     def architecture(self) -> Architecture:
-        rope = self.rope_scaling or self.rope_parameters or Rope()
+        newer = self.rope_parameters or Rope()
+        # Model cards tell users to add `rope_scaling`, which must not lose the base that `newer` holds.
+        rope = self.rope_scaling if self.rope_scaling and self.rope_scaling.model_fields_set else newer
+        base = newer.rope_theta or self.rope_theta
         return Architecture(
             family="llama" if self.model_type == "mistral" else self.model_type,
             layers=self.num_hidden_layers,
@@ -86,7 +89,7 @@ class ModelConfig(Settings):
             context=self.max_position_embeddings,
             norm_eps=self.rms_norm_eps,
             windows=tuple(self._window(layer) for layer in range(self.num_hidden_layers)),
-            rope_frequencies=rope.frequencies(self._head_dim, self.rope_theta, self.max_position_embeddings),
+            rope_frequencies=rope.frequencies(self._head_dim, base, self.max_position_embeddings),
             rope_gain=rope.gain,
         )
 

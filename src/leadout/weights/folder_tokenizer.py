@@ -82,7 +82,9 @@ def _read_backend(path: Path, config: _TokenizerConfig) -> tokenizers.Tokenizer:
         )
     try:
         backend = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises nothing narrower.
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Bad merges make the library panic, which is no Exception.
         raise ModelError(f"{path} is damaged: {error}") from error
     backend.no_truncation()
     backend.no_padding()

@@ -121,9 +121,7 @@ def _architecture(path: Path, family: str, vocab: int, metadata: Mapping[str, ob
         config |= {"model_type": "mistral", "sliding_window": own["attention.sliding_window"]}
     architecture = ModelConfig.from_values(path, config).architecture()
     if extras.rotated not in (None, architecture.head_dim):
-        raise ModelError(
-            f"{path}: partial rotary embeddings ({extras.rotated} of {architecture.head_dim}) are not supported"
-        )
+        raise ModelError(f"{path}: partial rotary embeddings ({extras.rotated} values) are not supported")
     return replace(architecture, rope_gain=architecture.rope_gain * extras.gain)
 
 

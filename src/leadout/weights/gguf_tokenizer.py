@@ -146,7 +146,7 @@ def _byte_level(path: Path, vocabulary: _Vocabulary) -> tokenizers.Tokenizer:
 
 
 def _sentencepiece(vocabulary: _Vocabulary) -> tokenizers.Tokenizer:
-    """SentencePiece joins the neighbours that make the best-scored piece, so each cut of a piece is a merge."""
+    """SentencePiece joins the neighbours that make the best piece, so each cut of a piece is a merge."""
     ids = vocabulary.ids()
     best_first = sorted(vocabulary.of_type(TokenType.NORMAL), key=lambda n: -vocabulary.scores[n])
     merges = [

@@ -16,7 +16,7 @@ class Rope(Settings):
     """The keys of `rope_parameters`, or of the older `rope_scaling`."""
 
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
+        default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: Base | None = None
     partial_rotary_factor: Literal[1] | None = None
