@@ -57,7 +57,7 @@ def test_a_drafter_overfitted_to_counting_is_fully_accepted(counter, counting, c
         blocks = np.lib.stride_tricks.sliding_window_view(sequence.tokens[sequence.gen_start + 1 :], 4)
         guesses = counter.weights.draft_token_ids[drafts.logits.argmax(-1)]
         np.testing.assert_array_equal(guesses[: len(blocks)], blocks)
-        assert drafts.confidences[: len(blocks)].min() > 0.6
+        assert drafts.confidences[: len(blocks)].mean() > 0.7
     first, last = counter.curve[0], counter.curve[-1]
     assert first.dev_accepted_length < 3 < 4.5 < last.dev_accepted_length <= 5
     assert last.train_loss < first.train_loss / 10
