@@ -1,0 +1,88 @@
+// Arithmetic along one row of floats.
+#pragma once
+
+namespace leadout {
+namespace {
+
+constexpr float kHidden = -__builtin_inff();
+
+// e^x for x <= 0, to about one part in 10^7. Exactly 0 below -60, which keeps denormals away.
+INLINE Floats exponential(Floats x) {
+  const Floats bounded = larger(x, splat(-61));
+  const Ints power = nearest(bounded * 1.44269504f);
+  const Floats whole = to_floats(power);
+  const Floats rest =
+      multiply_add(whole, splat(2.12194440e-4f), multiply_add(whole, splat(-0.693359375f), bounded));
+  constexpr float kTerms[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
+  Floats series = splat(1 / 5040.0f);
+  UNROLL for (const float term : kTerms) series = multiply_add(series, rest, splat(term));
+  return x < -60.0f ? Floats{} : (Floats)((Words)series + ((Words)power << 23));
+}
+
+// The vector at x[i], padded past x[n - 1].
+INLINE Floats load_padded(const float* x, int i, int n) {
+  if (i + kLanes <= n) return load<Floats>(x + i);
+  Floats tail = splat(kHidden);
+  __builtin_memcpy(&tail, x + i, (n - i) * sizeof(float));
+  return tail;
+}
+
+float largest(const float* x, int n) {
+  Floats most = splat(kHidden);
+  for (int i = 0; i < n; i += kLanes) most = larger(most, load_padded(x, i, n));
+  return lane_max(most);
+}
+
+void rms_norm(const float* x, const float* weight, int n, float epsilon, float* out) {
+  Floats squares{};
+  for (int i = 0; i < n; i += kLanes)
+    squares = multiply_add(load<Floats>(x + i), load<Floats>(x + i), squares);
+  const float gain = 1 / __builtin_sqrtf(lane_sum(squares) / float(n) + epsilon);
+  for (int i = 0; i < n; i += kLanes) store(out + i, load<Floats>(x + i) * gain * load<Floats>(weight + i));
+}
+
+void swiglu(const float* gate, const float* up, int n, float* out) {
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats x = load<Floats>(gate + i), decay = exponential(-magnitude(x));
+    store(out + i, (x < 0.0f ? x * decay : x) / (decay + 1.0f) * load<Floats>(up + i));
+  }
+}
+
+// Saturates, so that a cache holds only finite values and a weight of zero always adds zero.
+void to_halves(const float* x, int n, uint16_t* out) {
+  for (int i = 0; i < n; i += kLanes) {
+    store(out + i, to_half(smaller(larger(load<Floats>(x + i), splat(-65504)), splat(65504))));
+  }
+}
+
+float log_sum_exp(const float* x, int n) {
+  // Summing in short runs keeps a vocabulary's many small terms from being rounded away.
+  constexpr int kRun = 32 * kLanes;
+  const float most = largest(x, n);
+  double total = 0;
+  for (int start = 0; start < n; start += kRun) {
+    Floats sums{};
+    for (int i = start; i < smaller(n, start + kRun); i += kLanes)
+      sums += exponential(load_padded(x, i, n) - most);
+    total += lane_sum(sums);
+  }
+  return float(most + __builtin_log(total));
+}
+
+void top(const float* x, int n, int k, int32_t* indices) {
+  const auto insert = [&](int index, int place) {
+    for (; place > 0 && x[index] > x[indices[place - 1]]; --place) indices[place] = indices[place - 1];
+    indices[place] = index;
+  };
+  for (int i = 0; i < k; ++i) insert(i, i);
+  float bar = x[indices[k - 1]];
+  for (int i = k; i < n; i += kLanes) {
+    if (!any(load_padded(x, i, n) > bar)) continue;
+    for (int j = i; j < smaller(n, i + kLanes); ++j) {
+      if (x[j] > bar) insert(j, k - 1), bar = x[indices[k - 1]];
+    }
+  }
+}
+
+}  // namespace
+}  // namespace leadout

@@ -1,0 +1,85 @@
+// What each instruction set provides. Every result is summed in one fixed order, so it cannot
+// depend on which rows share a call or on which thread makes it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace leadout {
+
+constexpr int kTile = 16;        // Matrix rows stored side by side; also positions in a cache block.
+constexpr int kChunk = 16;       // Activations quantized together.
+constexpr int kMaxQueries = 12;  // Queries that share one read of the cache.
+
+enum class DType { f32, f16, bf16, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
+
+// Tiles of kTile rows, as leadout.kernels.packing lays them out.
+struct Matrix {
+  const uint8_t* data;
+  DType dtype;
+  int rows, columns;
+  size_t tile_bytes;
+};
+
+// One or two tiles of one type. A core draws more from memory when it reads two places in turn.
+struct Tiles {
+  DType dtype;
+  int columns, count;
+  const uint8_t* data[2];
+};
+
+struct Chunk {
+  int8_t values[kChunk];
+  int32_t correction;  // Cancels the 128 that is added to every weight.
+  union {
+    float step;
+    int32_t step_pair;  // AVX2: two 16-bit multiples of the row's scale.
+  };
+  float sum;  // Of the quantized values, in units of the row's scale.
+};
+
+// The input of a product. Quantized weights read `chunks` and `scales`; the others read `values`.
+struct Activations {
+  int rows;
+  const float* values;  // [rows][columns]
+  const Chunk* chunks;  // [columns / kChunk][rows]
+  const float* scales;  // [rows]
+};
+
+struct Query {
+  const float* vector;
+  float* out;
+  const uint8_t* sees;  // For each row of the segment, whether this query attends to it.
+  int first;            // The earliest position in its window.
+};
+
+// Queries of one segment that share a key/value head.
+struct Attention {
+  const uint16_t* const* blocks;
+  size_t head_offset;  // Within a block: keys [head_dim][kTile], then values [kTile][head_dim].
+  int head_dim;
+  int cached;            // Positions before the segment, whose rows follow in the next slots.
+  int rows;              // Rows of the segment that any of these queries sees.
+  const int* positions;  // Of those rows.
+  int count;
+  Query queries[kMaxQueries];
+  float* scratch;  // count * (head_dim + cached + rows + kTile) floats.
+};
+
+struct KernelSet {
+  const char* name;
+  // Writes one chunk every `stride`, and returns the row's scale.
+  float (*quantize)(const float* x, int n, Chunk* chunks, int stride);
+  // Fills sums[tile][row of x][kTile].
+  void (*multiply_tiles)(const Tiles& tiles, const Activations& x, float* sums);
+  void (*read_row)(const Matrix& matrix, int row, float* out);
+  void (*rms_norm)(const float* x, const float* weight, int n, float epsilon, float* out);
+  void (*swiglu)(const float* gate, const float* up, int n, float* out);
+  void (*to_half)(const float* x, int n, uint16_t* out);
+  void (*attend)(const Attention& job);
+  float (*log_sum_exp)(const float* x, int n);
+  // The indices of the k <= n largest, largest first and lower index first on ties.
+  void (*top)(const float* x, int n, int k, int32_t* indices);
+};
+
+}  // namespace leadout

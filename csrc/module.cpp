@@ -1,0 +1,304 @@
+// The Python bindings. Every size and index is checked here, so that the arithmetic need not.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "dispatch.h"
+#include "ngrams.h"
+#include "noise.h"
+#include "stack.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace leadout {
+namespace {
+
+template <class T, int kDimensions>
+using Array = nb::ndarray<T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<const float, 1>;
+using MaybeVector = std::optional<Vector>;
+template <class T>
+using Result = nb::ndarray<nb::numpy, T>;
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+template <class T>
+Result<T> allocate(std::initializer_list<size_t> shape) {
+  size_t count = 1;
+  for (const size_t extent : shape) count *= extent;
+  auto memory = std::make_unique<Scratch<T>>();
+  T* data = memory->reserve(count + 1);
+  return Result<T>(data, shape, nb::capsule(memory.release(), [](void* p) noexcept {
+                     delete static_cast<Scratch<T>*>(p);
+                   }));
+}
+
+// Lets other Python threads run while this one has the processor.
+struct Exclusive {
+  explicit Exclusive(Processor& processor) : lock(processor.mutex) {}
+  nb::gil_scoped_release release;
+  std::lock_guard<std::mutex> lock;
+};
+
+struct OwnedMatrix : Matrix {
+  Array<const uint8_t, 2> tiles;
+};
+
+OwnedMatrix make_matrix(Array<const uint8_t, 2> tiles, DType dtype, int rows, int columns) {
+  constexpr int kBlocks[][2] = {{1, 4},   {1, 2},     {1, 2},     {32, 34},  {32, 18},
+                                {32, 22}, {256, 144}, {256, 176}, {256, 210}};
+  const auto [values, bytes] = kBlocks[int(dtype)];
+  require(rows > 0 && columns > 0 && columns % values == 0 && columns % kChunk == 0,
+          "the matrix is not in whole blocks");
+  require(tiles.shape(0) == size_t(rows + kTile - 1) / kTile &&
+              tiles.shape(1) == size_t(columns / values) * bytes * kTile,
+          "the tiles do not match the matrix's shape");
+  return {{tiles.data(), dtype, rows, columns, tiles.shape(1)}, tiles};
+}
+
+struct OwnedLayer {
+  OwnedMatrix q, k, v, o, gate, up, down;
+  Vector attention_norm, mlp_norm;
+  MaybeVector q_bias, k_bias, v_bias, o_bias, q_norm, k_norm;
+  int window;
+
+  Layer checked(const Shape& shape) const {
+    const auto matrix = [](const Matrix& m, int rows, int columns) {
+      require(m.rows == rows && m.columns == columns, "a layer's matrix has the wrong shape");
+      return m;
+    };
+    const auto vector = [](const MaybeVector& v, int size) -> const float* {
+      require(!v || v->size() == size_t(size), "a layer's vector has the wrong size");
+      return v ? v->data() : nullptr;
+    };
+    const int hidden = shape.hidden, dim = shape.head_dim, width = shape.heads * dim,
+              kv_width = shape.kv_heads * dim;
+    require(window >= 0, "a window cannot be negative");
+    return {matrix(q, width, hidden),      matrix(k, kv_width, hidden),
+            matrix(v, kv_width, hidden),   matrix(o, hidden, width),
+            matrix(gate, up.rows, hidden), matrix(up, up.rows, hidden),
+            matrix(down, hidden, up.rows), vector(attention_norm, hidden),
+            vector(mlp_norm, hidden),      vector(q_bias, width),
+            vector(k_bias, kv_width),      vector(v_bias, kv_width),
+            vector(o_bias, hidden),        vector(q_norm, dim),
+            vector(k_norm, dim),           window};
+  }
+};
+
+// The blocks that hold one sequence's keys and values. Python allocates them, and may share them.
+struct BlockTable {
+  size_t block_values;
+  std::vector<Array<uint16_t, 1>> owners;
+  std::vector<uint16_t*> blocks;
+
+  uint16_t* const* reaching(const Stack& stack, int64_t slots) const {
+    require(block_values == stack.block_values(), "the blocks belong to another model");
+    require(slots <= int64_t(blocks.size()) * kTile, "the block table is too short");
+    return blocks.data();
+  }
+};
+
+using SegmentArguments = std::vector<std::tuple<const BlockTable*, int, std::vector<int>>>;
+
+struct OwnedStack : Stack {
+  std::vector<OwnedLayer> owners;
+
+  std::vector<Segment> checked(SegmentArguments& arguments, size_t rows, size_t columns) const {
+    std::vector<Segment> segments;
+    for (auto& [table, cached, parents] : arguments) {
+      require(table && cached >= 0, "a segment needs a block table and a cached length");
+      for (int row = 0; row < int(parents.size()); ++row)
+        require(parents[row] >= -1 && parents[row] < row, "a parent must be an earlier row");
+      rows -= parents.size();
+      segments.push_back(
+          {table->reaching(*this, cached + int64_t(parents.size())), cached, std::move(parents)});
+    }
+    require(rows == 0 && columns == size_t(shape().hidden), "the rows do not match the segments");
+    return segments;
+  }
+};
+
+void bind_processor(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("f32", DType::f32)
+      .value("f16", DType::f16)
+      .value("bf16", DType::bf16)
+      .value("q8_0", DType::q8_0)
+      .value("q4_0", DType::q4_0)
+      .value("q5_0", DType::q5_0)
+      .value("q4_k", DType::q4_k)
+      .value("q5_k", DType::q5_k)
+      .value("q6_k", DType::q6_k);
+  nb::class_<OwnedMatrix>(module, "Matrix")
+      .def(nb::new_(&make_matrix), "tiles"_a, "dtype"_a, "rows"_a, "columns"_a)
+      .def_ro("rows", &Matrix::rows)
+      .def_ro("columns", &Matrix::columns);
+
+  module.def("usable_kernel_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelSet* set : usable_kernel_sets()) names.push_back(set->name);
+    return names;
+  });
+
+  nb::class_<Processor>(module, "Processor")
+      .def("__init__",
+           [](Processor* self, const std::string& name, int threads) {
+             const auto sets = usable_kernel_sets();
+             const auto found = std::find_if(sets.begin(), sets.end(),
+                                             [&](const KernelSet* set) { return set->name == name; });
+             require(found != sets.end() && threads > 0, "no such kernel set, or no threads");
+             new (self) Processor(**found, threads);
+           })
+      .def_prop_ro("kernel_set", [](const Processor& self) { return self.kernels.name; })
+      .def_prop_ro("threads", [](const Processor& self) { return self.pool.threads(); })
+      .def(
+          "multiply",
+          [](Processor& self, const OwnedMatrix& matrix, Array<const float, 2> x, MaybeVector norm,
+             float epsilon) {
+            require(x.shape(1) == size_t(matrix.columns) && (!norm || norm->size() == x.shape(1)),
+                    "the input does not match the matrix");
+            auto out = allocate<float>({x.shape(0), size_t(matrix.rows)});
+            const Exclusive turn(self);
+            self.multiply({x.data(), int(x.shape(0)), matrix.columns, norm ? norm->data() : nullptr, epsilon},
+                          {{matrix, out.data()}});
+            return out;
+          },
+          "matrix"_a, "x"_a, "norm"_a = nb::none(), "epsilon"_a = 0.0f)
+      .def("read_rows", [](const Processor& self, const OwnedMatrix& matrix, const std::vector<int>& rows) {
+        auto out = allocate<float>({rows.size(), size_t(matrix.columns)});
+        for (size_t i = 0; i < rows.size(); ++i) {
+          require(rows[i] >= 0 && rows[i] < matrix.rows, "no such row");
+          self.kernels.read_row(matrix, rows[i], out.data() + i * matrix.columns);
+        }
+        return out;
+      });
+}
+
+void bind_stack(nb::module_& module) {
+  module.attr("BLOCK_POSITIONS") = kTile;
+  nb::class_<OwnedLayer>(module, "Layer")
+      .def(nb::init<OwnedMatrix, OwnedMatrix, OwnedMatrix, OwnedMatrix, OwnedMatrix, OwnedMatrix, OwnedMatrix,
+                    Vector, Vector, MaybeVector, MaybeVector, MaybeVector, MaybeVector, MaybeVector,
+                    MaybeVector, int>(),
+           "q"_a, "k"_a, "v"_a, "o"_a, "gate"_a, "up"_a, "down"_a, "attention_norm"_a, "mlp_norm"_a,
+           "q_bias"_a.none(), "k_bias"_a.none(), "v_bias"_a.none(), "o_bias"_a.none(), "q_norm"_a.none(),
+           "k_norm"_a.none(), "window"_a);
+
+  nb::class_<BlockTable>(module, "BlockTable")
+      .def("__init__",
+           [](BlockTable* self, size_t block_values) { new (self) BlockTable{block_values, {}, {}}; })
+      .def(
+          "append",
+          [](BlockTable& self, Array<uint16_t, 1> block) {
+            require(block.size() == self.block_values, "the block has the wrong size");
+            self.owners.push_back(block);
+            self.blocks.push_back(block.data());
+          },
+          "block"_a.noconvert());
+
+  nb::class_<OwnedStack>(module, "Stack")
+      .def(
+          "__init__",
+          [](OwnedStack* self, Processor& processor, std::vector<OwnedLayer> layers, int hidden, int heads,
+             int kv_heads, float epsilon, std::vector<float> rope_frequencies, float rope_gain) {
+            const Shape shape{hidden,           heads,    kv_heads, 2 * int(rope_frequencies.size()), epsilon,
+                              rope_frequencies, rope_gain};
+            require(kv_heads > 0 && heads % kv_heads == 0 && shape.head_dim % kTile == 0,
+                    "the heads have an unsupported shape");
+            std::vector<Layer> checked;
+            for (const OwnedLayer& layer : layers) checked.push_back(layer.checked(shape));
+            new (self) OwnedStack{{processor, shape, checked}, std::move(layers)};
+          },
+          nb::keep_alive<1, 2>(), "processor"_a, "layers"_a, "hidden"_a, "heads"_a, "kv_heads"_a, "epsilon"_a,
+          "rope_frequencies"_a, "rope_gain"_a)
+      .def_prop_ro("block_values", [](const OwnedStack& self) { return self.block_values(); })
+      .def(
+          "forward",
+          [](OwnedStack& self, Array<float, 2> x, SegmentArguments arguments,
+             const std::vector<int>& tap_layers, bool bidirectional) {
+            const auto segments = self.checked(arguments, x.shape(0), x.shape(1));
+            for (const int layer : tap_layers)
+              require(layer >= 0 && layer < self.depth(), "no such layer to tap");
+            auto taps = allocate<float>({x.shape(0), tap_layers.size(), x.shape(1)});
+            const Exclusive turn(self.processor());
+            self.forward(x.data(), segments, bidirectional, tap_layers, taps.data());
+            return taps;
+          },
+          "x"_a.noconvert(), "segments"_a, "tap_layers"_a, "bidirectional"_a = false)
+      .def("remember",
+           [](OwnedStack& self, Array<const float, 2> x, SegmentArguments arguments) {
+             const auto segments = self.checked(arguments, x.shape(0), x.shape(1));
+             const Exclusive turn(self.processor());
+             self.remember(x.data(), segments);
+           })
+      .def("move_slot", [](OwnedStack& self, const BlockTable& table, int from, int to) {
+        require(0 <= to && to < from, "a slot can only move back");
+        uint16_t* const* blocks = table.reaching(self, from + int64_t(1));
+        const Exclusive turn(self.processor());
+        self.move_slot(blocks, from, to);
+      });
+}
+
+void bind_sampling(nb::module_& module) {
+  const KernelSet* fastest = usable_kernel_sets().front();
+  module.def("gumbel", [](uint64_t seed, int position, Array<const int32_t, 1> tokens) {
+    auto noise = allocate<float>({tokens.size()});
+    for (size_t i = 0; i < tokens.size(); ++i) noise.data()[i] = float(gumbel(seed, position, tokens(i)));
+    return noise;
+  });
+  module.def("gumbel_argmax", [](Vector logits, double temperature, uint64_t seed, int position) {
+    require(logits.size() > 0, "there are no logits");
+    return gumbel_argmax(logits.data(), int(logits.size()), temperature, seed, position);
+  });
+  module.def("top", [fastest](Vector x, size_t k) {
+    auto indices = allocate<int32_t>({std::min(k, x.size())});
+    if (indices.size()) fastest->top(x.data(), int(x.size()), int(indices.size()), indices.data());
+    return indices;
+  });
+  module.def("log_sum_exp", [fastest](Vector x) { return fastest->log_sum_exp(x.data(), int(x.size())); });
+}
+
+void bind_ngrams(nb::module_& module) {
+  using TokenArray = Array<const int32_t, 1>;
+  constexpr size_t kColumns = sizeof(Evidence) / sizeof(float);
+  module.attr("EVIDENCE_COLUMNS") = kColumns;
+  nb::class_<NgramTable>(module, "NgramTable")
+      .def(nb::init<uint32_t>(), "contexts"_a)
+      .def("count",
+           [](NgramTable& self, TokenArray text, size_t first) {
+             const Tokens tokens(text.data(), text.size());
+             for (const int32_t token : tokens)
+               require(token >= 0 && token <= NgramTable::kMaxToken, "a token is out of range");
+             self.count(tokens, first);
+           })
+      .def("candidates", [](const NgramTable& self, TokenArray text, TokenArray extra, size_t limit) {
+        const Candidates found =
+            self.candidates({text.data(), text.size()}, {extra.data(), extra.size()}, limit);
+        auto tokens = allocate<int32_t>({found.tokens.size()});
+        auto evidence = allocate<float>({found.tokens.size(), kColumns});
+        std::copy(found.tokens.begin(), found.tokens.end(), tokens.data());
+        std::copy(found.evidence.begin(), found.evidence.end(), reinterpret_cast<Evidence*>(evidence.data()));
+        return std::pair(tokens, evidence);
+      });
+}
+
+}  // namespace
+}  // namespace leadout
+
+NB_MODULE(_native, module) {
+  // Models that live until the interpreter exits are not leaks.
+  nb::set_leak_warnings(false);
+  leadout::bind_processor(module);
+  leadout::bind_stack(module);
+  leadout::bind_sampling(module);
+  leadout::bind_ngrams(module);
+}

@@ -1,0 +1,30 @@
+// Activations for processors that sum 8-bit products in 32 bits: a full int8 range for each chunk.
+#pragma once
+
+#include "simd/vectors.h"
+
+namespace leadout {
+namespace {
+
+float quantize(const float* x, int n, Chunk* chunk, int stride) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  for (; n > 0; n -= kChunk, x += kChunk, chunk += stride) {
+    Floats peaks = splat(1e-30f);
+    UNROLL for (int i = 0; i < kChunk; i += kLanes) peaks = larger(peaks, magnitude(load<Floats>(x + i)));
+    const float step = lane_max(peaks) / 127, inverse = 1 / step;
+    Ints sums{};
+    UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+      const Ints values = nearest(load<Floats>(x + i) * inverse);
+      store(chunk->values + i, __builtin_convertvector(values, Bytes));
+      sums += values;
+    }
+    const int32_t sum = lane_sum(sums);
+    chunk->correction = -128 * sum;
+    chunk->step = step;
+    chunk->sum = step * float(sum);
+  }
+  return 1;
+}
+
+}  // namespace
+}  // namespace leadout

@@ -1,0 +1,33 @@
+// NEON with dot products. portable.h says what each function does.
+#pragma once
+
+#include <arm_neon.h>
+
+#define LANES 4
+#include "simd/int8_chunks.h"
+
+namespace leadout {
+namespace {
+
+constexpr int kPanelRows = 6;
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats from_half(Halves halves) { return vcvt_f32_f16((float16x4_t)halves); }
+INLINE Halves to_half(Floats x) { return (Halves)vcvt_f16_f32(x); }
+INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
+
+INLINE void dot(const Slice (&weights)[kVectors], const Chunk& x, Floats (&out)[kVectors]) {
+  const int8x16_t values = vld1q_s8(x.values);
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    // The instruction takes signed weights, so the 128 comes off here and needs no correction.
+    const auto centred = [&](int i) { return (int8x16_t)(weights[v].bytes[i] ^ 0x80808080u); };
+    int32x4_t sum = vdotq_laneq_s32(vdupq_n_s32(0), centred(0), values, 0);
+    sum = vdotq_laneq_s32(sum, centred(1), values, 1);
+    sum = vdotq_laneq_s32(sum, centred(2), values, 2);
+    sum = vdotq_laneq_s32(sum, centred(3), values, 3);
+    out[v] = to_floats((Ints)sum) * x.step;
+  }
+}
+
+}  // namespace
+}  // namespace leadout

@@ -1,0 +1,46 @@
+// No intrinsics: the fallback, and the plainest statement of what the other headers provide.
+#pragma once
+
+#define LANES 4
+#include "simd/int8_chunks.h"
+
+namespace leadout {
+namespace {
+
+// Rows of activations whose sums fit in registers during a floating-point product.
+constexpr int kPanelRows = 3;
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+INLINE Floats from_half(Halves halves) {
+  const Words bits = __builtin_convertvector(halves, Words);
+  const Words body = bits & 0x7fffu;
+  const Floats normal = (Floats)((body << 13) + (112u << 23));
+  const Floats value = body < 0x400u ? to_floats((Ints)body) * 0x1p-24f : normal;
+  return (Floats)((Words)value | (bits & 0x8000u) << 16);
+}
+
+// Rounds to even. `x` is finite as a half.
+INLINE Halves to_half(Floats x) {
+  const Floats size = magnitude(x);
+  const Words bits = (Words)size;
+  const Words normal = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
+  const Words body = size < 0x1p-14f ? (Words)nearest(size * 0x1p24f) : normal;
+  return __builtin_convertvector(body | ((Words)x >> 16 & 0x8000u), Halves);
+}
+
+INLINE bool any(Ints mask) { return lane_sum(mask) != 0; }
+
+// The sums of (byte - 128) * activation across a tile, in units of the activation row's scale.
+INLINE void dot(const Slice (&weights)[kVectors], const Chunk& x, Floats (&out)[kVectors]) {
+  UNROLL for (int v = 0; v < kVectors; ++v) out[v] = splat(float(x.correction));
+  for (int i = 0; i < kChunk; ++i) {
+    // Integers this small are exact as floats.
+    UNROLL for (int v = 0; v < kVectors; ++v) out[v] +=
+        to_floats((Ints)(weights[v].bytes[i / 4] >> 8 * (i % 4) & 255u)) * float(x.values[i]);
+  }
+  UNROLL for (int v = 0; v < kVectors; ++v) out[v] *= x.step;
+}
+
+}  // namespace
+}  // namespace leadout

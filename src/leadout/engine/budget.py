@@ -1,0 +1,83 @@
+"""How many guesses to verify: one budget for each step, shared by all requests."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+
+from leadout.decoding.protocols import Guess
+from leadout.engine.costs import MAX_ROWS, CostCurve
+
+MAX_GUESSES = 48
+_MEMORY = 0.97
+_LONGEST_REST = 64
+# Even a row that looks free costs the drafter's time, and some noise in the measurement.
+_MIN_CHANCE = 0.02
+
+
+class Budget:
+    """Admits guesses while they pay, and rests the drafters while drafting as a whole does not.
+
+    A guess pays when its chance of adding a token exceeds the tokens that its time would yield
+    anyway, at the recent rate. That rule maximises tokens per second over the long run.
+    """
+
+    def __init__(self, costs: CostCurve) -> None:
+        self._costs = costs
+        self._promised = self._accepted = 2.0
+        # Recent drafted steps: their seconds, and what plain decoding would have needed for their tokens.
+        self._spent = self._worth = 0.0
+        self._rest = 0
+        self._next_rest = 1
+        self._warm = False
+
+    def wants_drafts(self, rows: int) -> bool:
+        """Whether to draft at all in a step that has this many rows without any guess."""
+        if self._rest:
+            self._rest -= 1
+            self._warm = False
+            return False
+        return rows < MAX_ROWS
+
+    def choose(self, offers: Sequence[Iterator[Guess]], rows: int) -> list[list[Guess]]:
+        """Take the likeliest guesses across all requests, until the next is not worth its row."""
+        seconds = self._costs.seconds
+        speed_up = max(1.0, self._worth / self._spent) if self._spent else 1.5
+        tokens_per_second = speed_up * len(offers) / seconds(rows)
+        trust = min(self._accepted / self._promised, 2.0)
+        chosen: list[list[Guess]] = [[] for _ in offers]
+        heads = [(-guess.chance, i, guess) for i, offer in enumerate(offers) if (guess := next(offer, None))]
+        heapq.heapify(heads)
+        while heads and rows < MAX_ROWS:
+            _, index, guess = heapq.heappop(heads)
+            price = tokens_per_second * (seconds(rows + 1) - seconds(rows))
+            if guess.chance * trust <= max(price, _MIN_CHANCE):
+                break
+            rows += 1
+            chosen[index].append(guess)
+            if len(chosen[index]) < MAX_GUESSES and (following := next(offers[index], None)):
+                heapq.heappush(heads, (-following.chance, index, following))
+        return chosen
+
+    def record_pass(self, rows: int, seconds: float) -> None:
+        self._costs.observe(rows, seconds)
+
+    def record_drafts(
+        self, drafts: Sequence[Sequence[Guess]], accepted: int, requests: int, drafting_seconds: float
+    ) -> None:
+        """Learn from a step in which `requests` were decoded and the drafters were asked."""
+        guesses = [guess for draft in drafts for guess in draft]
+        # The constant pulls trust back towards 1, so that a drafter that is never admitted gets new tries.
+        self._promised = self._promised * _MEMORY + math.fsum(guess.chance for guess in guesses) + 0.02
+        self._accepted = self._accepted * _MEMORY + accepted + 0.02
+
+        plain = self._costs.seconds(requests)
+        # A drafter's first call after a rest catches up on the text; it would not cost that every time.
+        drafting_seconds = min(drafting_seconds, plain if self._warm else plain / 10)
+        self._warm = True
+        self._spent = self._spent * _MEMORY + self._costs.seconds(requests + len(guesses)) + drafting_seconds
+        self._worth = self._worth * _MEMORY + plain * (1 + accepted / requests)
+        if self._worth > self._spent:
+            self._next_rest = 1
+        elif not accepted:
+            self._rest = self._next_rest // 4
+            self._next_rest = min(2 * self._next_rest, 4 * _LONGEST_REST)

@@ -1,0 +1,59 @@
+"""What a pass costs on this machine, by its number of rows."""
+
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from leadout.decoding.protocols import ROOT, Segment, Target
+
+MAX_ROWS = 256
+_PROBED_ROWS = (1, 2, 4, 6, 8, 12, 20)
+_MEMORY = 0.98
+
+
+class CostCurve:
+    """A shape probed once, plus a straight line fitted to recent real passes.
+
+    The line follows what the probe cannot know: longer contexts, and other work on the machine.
+    """
+
+    def __init__(self, seconds_by_rows: Mapping[int, float]) -> None:
+        rows, seconds = np.array(sorted(seconds_by_rows.items())).T
+        # A wider pass is never cheaper, and rows only get dearer once memory stops being the limit.
+        slopes = np.sort(np.maximum(np.diff(seconds) / np.diff(rows), 0).repeat(np.diff(rows).astype(int)))
+        slopes = np.pad(slopes, (0, MAX_ROWS - len(slopes)), "edge")
+        self._shape: list[float] = (seconds[0] + np.concatenate([[0, 0], slopes.cumsum()])).tolist()
+        self._moments = np.zeros(5)
+        self._offset = self._slope = 0.0
+
+    @classmethod
+    def probe(cls, target: Target, repeats: int = 3) -> "CostCurve":
+        times: dict[int, list[float]] = {rows: [] for rows in _PROBED_ROWS}
+        cache = target.open()
+        try:
+            for rows in _PROBED_ROWS * repeats:
+                started = time.perf_counter()
+                target.forward([Segment(cache, [0] * rows, [ROOT] * rows, rows)], ())
+                times[rows].append(time.perf_counter() - started)
+        finally:
+            target.close(cache)
+        return cls({rows: min(seconds) for rows, seconds in times.items()})
+
+    def seconds(self, rows: int) -> float:
+        shape = self._shape[min(rows, MAX_ROWS + 1)]
+        return max(shape + self._offset + self._slope * rows, shape / 4)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        if rows > MAX_ROWS:
+            return
+        # One interrupted pass says little about the next.
+        error = min(seconds, 1.5 * self.seconds(rows)) - self._shape[rows]
+        self._moments *= _MEMORY
+        self._moments += (1, rows, rows * rows, error, rows * error)
+        count, rows_sum, squares, errors, products = self._moments.tolist()
+        # The ridge terms split an error evenly between offset and slope when all passes have one width.
+        count, squares = count + 1, squares + 64
+        determinant = count * squares - rows_sum * rows_sum
+        self._offset = (errors * squares - products * rows_sum) / determinant
+        self._slope = (products * count - errors * rows_sum) / determinant

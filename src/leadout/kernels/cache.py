@@ -1,0 +1,38 @@
+"""One sequence's keys and values, as 16-bit blocks of 16 positions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leadout.kernels._native import BLOCK_POSITIONS, BlockTable, Stack
+
+
+class KVCache:
+    """Rows past `length` are provisional. Blocks are plain arrays, so that caches can share full ones."""
+
+    def __init__(self, stack: Stack, span: int | None = None) -> None:
+        """With a `span`, only that many of the newest slots stay intact, and memory stops growing."""
+        self.length = 0
+        self._stack = stack
+        self._table = BlockTable(stack.block_values)
+        self._blocks: list[NDArray[np.uint16]] = []
+        self._ring = None if span is None else span // BLOCK_POSITIONS + 2
+
+    def segment(self, parents: Sequence[int]) -> tuple[BlockTable, int, Sequence[int]]:
+        """Make room for a tree of rows, and describe it as the stack wants."""
+        while len(self._blocks) * BLOCK_POSITIONS < self.length + len(parents):
+            if self._ring and len(self._blocks) >= self._ring:
+                block = self._blocks[-self._ring]
+            else:
+                block = np.zeros(self._stack.block_values, np.uint16)
+            self._blocks.append(block)
+            self._table.append(block)
+        return self._table, self.length, parents
+
+    def commit(self, rows: Sequence[int]) -> None:
+        """Keep one branch of the latest segment, moving it to consecutive slots."""
+        for depth, row in enumerate(rows):
+            if row != depth:
+                self._stack.move_slot(self._table, self.length + row, self.length + depth)
+        self.length += len(rows)

@@ -1,0 +1,61 @@
+"""The target on Leadout's own kernels."""
+
+import itertools
+from collections.abc import Sequence
+
+from leadout.decoding.protocols import Floats, Pass, Segment
+from leadout.kernels import KVCache, Matrix, Packer, Processor, build_stack
+from leadout.weights.buffers import DType, WeightBuffer
+from leadout.weights.checkpoint import Checkpoint
+
+
+class NativeTarget:
+    def __init__(self, checkpoint: Checkpoint, processor: Processor, weights: DType | None = None) -> None:
+        """`weights` converts every matrix at load. Without it, each keeps its stored type."""
+        packer = Packer()
+
+        def pack(buffer: WeightBuffer) -> Matrix:
+            return packer.pack(buffer.converted(weights) if weights else buffer)
+
+        tensors = checkpoint.tensors
+        self.processor = processor
+        self.vocab = checkpoint.architecture.vocab
+        self.context = checkpoint.architecture.context
+        self._epsilon = checkpoint.architecture.norm_eps
+        # The largest tensors go first, while little else is in memory beside their two copies.
+        self._embedding = pack(tensors["embed_tokens.weight"])
+        self._head = pack(tensors["lm_head.weight"]) if "lm_head.weight" in tensors else self._embedding
+        self._norm = tensors["norm.weight"].to_float32()
+        self._stack = build_stack(processor, checkpoint.architecture, tensors, pack)
+        self.weight_bytes = packer.packed_bytes
+        self._caches: dict[int, KVCache] = {}
+        self._keys = itertools.count()
+
+    @property
+    def open_caches(self) -> int:
+        return len(self._caches)
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        return self.processor.read_rows(self._embedding, tokens)
+
+    def open(self) -> int:
+        key = next(self._keys)
+        self._caches[key] = KVCache(self._stack)
+        return key
+
+    def forward(self, segments: Sequence[Segment], tap_layers: Sequence[int]) -> Pass:
+        tokens: list[int] = []
+        wanted: list[int] = []
+        for segment in segments:
+            tokens += segment.tokens
+            wanted += range(len(tokens) - segment.logit_rows, len(tokens))
+        hidden = self.embed(tokens)
+        layout = [self._caches[segment.cache].segment(segment.parents) for segment in segments]
+        taps = self._stack.forward(hidden, layout, tap_layers)
+        return Pass(self.processor.multiply(self._head, hidden[wanted], self._norm, self._epsilon), taps)
+
+    def commit(self, cache: int, rows: Sequence[int]) -> None:
+        self._caches[cache].commit(rows)
+
+    def close(self, cache: int) -> None:
+        del self._caches[cache]
