@@ -14,7 +14,7 @@ MATRIX_RATE = 0.04
 HEAD_RATE = 0.03
 GAIN_RATE = 0.01
 # ...and absolute, for the tensors whose unit is the logit.
-ABSOLUTE_RATES = {MARKOV_IN: 0.004, MARKOV_OUT: 0.004, CONFIDENCE: 0.003, CONFIDENCE_BIAS: 0.01}
+ABSOLUTE_RATES = {MARKOV_IN: 0.004, MARKOV_OUT: 0.004, CONFIDENCE: 0.003, CONFIDENCE_BIAS: 0.03}
 
 MOMENTUM = 0.9
 LONGEST_TURNED_SIDE = 400
@@ -55,7 +55,8 @@ class Optimizer:
             # fc learns as if its inputs were whitened, at the cost of its own rows and not of the batch's.
             gradient = self.whitening.whiten(gradients[name]) if name == FC else gradients[name]
             self._follow_basis(name, gradient, count)
-            decay, floor = (0.98, 1e-12) if _is_matrix(name, parameter) else (0.995, 1e-6)
+            # A rare token's row gets gradients seldom, and must not leap at each of them.
+            decay, floor = (0.995, 1e-6) if name in (HEAD, MARKOV_IN, MARKOV_OUT) else (0.98, 1e-12)
             gradient = self._turn(name, gradient)
             mean = self.memory[f"{name}:mean"].lerp_(gradient, 1 - MOMENTUM)
             square = self.memory[f"{name}:square"].mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
