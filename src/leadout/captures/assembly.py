@@ -1,26 +1,34 @@
 """From a capture's sealed parts to shards: list, split, verify, pack."""
 
 from collections.abc import Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-
-import numpy as np
 
 from leadout.captures import shard_format as fmt
 from leadout.captures.capture_format import SequenceReceipt, Series, sealed_parts
 from leadout.captures.files import append, examining, sync
 from leadout.captures.records import sha256
+from leadout.captures.rows import Rows
 from leadout.captures.shard_writing import write_shard
 from leadout.captures.shards import ShardSet
-from leadout.captures.verification import read_part, read_sequence, read_series, read_transcript
+from leadout.captures.verification import (
+    StoredSequence,
+    read_part,
+    read_sequence,
+    read_series,
+    read_taps,
+    read_transcript,
+)
 from leadout.errors import CaptureError, OptionError
 from leadout.outputs import new_folder, require_vacant
 from leadout.progress import OnProgress, Progress, silent
 
 MIN_GENERATED = 3
-SHARD_TAP_BYTES = 16 * 2**20
-"""A shard is packed in memory, so this bounds the assembler's. A longer sequence gets a shard to itself."""
+SHARD_TAP_BYTES = 64 * 2**20
+"""A longer sequence gets a shard to itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +66,13 @@ def assemble(
     dev = dev_prompts({entry.prompt_sha256 for entry in listing.entries}, dev_fraction)
     splits: dict[str, list[fmt.ShardFile]] = {"train": [], "dev": []}
     done, total = 0, len(listing.entries)
-    with new_folder(out) as draft:
+    with new_folder(out) as draft, ThreadPoolExecutor(max_workers=1) as syncer:
+        syncs = []
         for split, shards in splits.items():
             entries = [entry for entry in listing.entries if (entry.prompt_sha256 in dev) == (split == "dev")]
             for group in _shard_groups(entries):
                 shards.append(_pack(draft, split, len(shards), group, series, subject))
+                syncs.append(syncer.submit(sync, draft / shards[-1].file))
                 done += len(group)
                 on_progress(Progress("assemble", done / total, f"{done} of {total} sequences"))
         manifest = fmt.Manifest(
@@ -76,13 +86,15 @@ def assemble(
         )
         append(draft / fmt.MANIFEST, manifest.encode())
         append(draft / fmt.CHECKSUMS, manifest.checksums(sha256(manifest.encode())))
+        for shard_sync in syncs:
+            shard_sync.result()
         for path in draft.rglob("*"):
             sync(path)
     return ShardSet(out, manifest)
 
 
 def dev_prompts(prompt_hashes: Set[str], fraction: float) -> set[str]:
-    """A prompt's hash decides its split, so it keeps it as the capture grows, unless a split would be empty."""
+    """By hash, so that a prompt keeps its split as the capture grows; but neither split stays empty."""
     ranked = sorted(prompt_hashes)
     count = sum(int(digest, 16) < fraction * 2**256 for digest in ranked)
     return set(ranked[: min(max(count, 1), len(ranked) - 1)])
@@ -105,8 +117,7 @@ def _list(capture: Path) -> _Listing:
             if len(transcript.gen_ids) < MIN_GENERATED:
                 listing.too_short += 1
             else:
-                prompt_sha256 = sha256(np.array(transcript.prompt_ids, "<i4").data)
-                listing.entries.append(_Entry(folder / name, receipt, prompt_sha256))
+                listing.entries.append(_Entry(folder / name, receipt, transcript.prompt_sha256))
     return listing
 
 
@@ -140,22 +151,15 @@ def _shard_groups(entries: Sequence[_Entry]) -> Iterator[list[_Entry]]:
 def _pack(
     draft: Path, split: str, number: int, group: Sequence[_Entry], series: Series, subject: str
 ) -> fmt.ShardFile:
-    sequences, items = [], []
+    def examining_sequence(folder: Path) -> AbstractContextManager[None]:
+        return examining(f"{subject}: {folder.parent.name}: sequence {folder.name}")
+
+    def verified_taps(sequence: StoredSequence) -> Rows:
+        with examining_sequence(sequence.folder):
+            return read_taps(sequence)
+
+    sequences = []
     for entry in group:
-        with examining(f"{subject}: {entry.folder.parent.name}: sequence {entry.folder.name}"):
-            sequence = read_sequence(entry.folder, entry.receipt, series)
-        sequences.append(sequence)
-        items.append(
-            fmt.SequenceItem(
-                seq_id=sequence.header.seq,
-                part=entry.folder.parent.name,
-                taps_source=sequence.header.taps_source,
-                weights_sha256=sequence.header.target.weights_sha256,
-                source_docs=sequence.transcript.source_docs,
-                prompt_sha256=entry.prompt_sha256,
-                ledger_sha256=entry.receipt.ledger_sha256,
-                finish_reason=sequence.transcript.finish_reason,
-                temperature=sequence.transcript.temperature,
-            )
-        )
-    return write_shard(draft, split, number, sequences, items)
+        with examining_sequence(entry.folder):
+            sequences.append(read_sequence(entry.folder, entry.receipt, series))
+    return write_shard(draft, split, number, sequences, map(verified_taps, sequences))

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
+import numpy as np
 from pydantic import Field
 
-from leadout.captures.records import Count, Name, Record, Sha256
+from leadout.captures.records import Count, Name, Record, Sha256, sha256
 from leadout.captures.rows import RowFormat, TapDtype
 from leadout.weights.identity import TargetIdentity
 
@@ -111,6 +112,10 @@ class Transcript(_Versioned):
     finish_reason: str
     temperature: float = Field(ge=0)
     source_docs: tuple[str, ...] = ()
+
+    @property
+    def prompt_sha256(self) -> str:
+        return sha256(np.array(self.prompt_ids, "<i4").data)
 
 
 class SequenceReceipt(Record):

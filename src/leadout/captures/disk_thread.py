@@ -41,6 +41,8 @@ class DiskThread:
 
     def submit(self, sequence: str, run: Callable[[], None], cost: int = 0) -> None:
         """Never waits: a job that does not fit the queue drops its sequence."""
+        if sequence in self.dropped:
+            return
         if self._bytes_submitted + cost - self._bytes_done > self._queue_bytes:
             self.drop(sequence, "the disk fell behind decoding and the queue was full")
         else:
@@ -48,8 +50,8 @@ class DiskThread:
             self._jobs.put(_Job(run, sequence, cost))
 
     def drop(self, sequence: str, cause: str) -> None:
-        if self.dropped.setdefault(sequence, cause) is cause:
-            self._jobs.put(_Job(lambda: self._store.drop(sequence, cause)))
+        self.dropped.setdefault(sequence, cause)
+        self._jobs.put(_Job(lambda: self._store.drop(sequence, self.dropped[sequence])))
 
     def seal(self) -> None:
         done = threading.Event()
@@ -100,5 +102,4 @@ class DiskThread:
         except CaptureError as error:
             if job.sequence is None:
                 raise
-            if self.dropped.setdefault(job.sequence, cause := str(error)) is cause:
-                self._store.drop(job.sequence, cause)
+            self._store.drop(job.sequence, self.dropped.setdefault(job.sequence, str(error)))

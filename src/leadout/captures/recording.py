@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from leadout.captures import capture_format as fmt
 from leadout.captures.files import append
-from leadout.captures.records import sha256
+from leadout.captures.records import hash_rows, sha256
 from leadout.captures.top20 import check_top20, top20_arrays
 from leadout.captures.verification import check_tokens
 from leadout.decoding.protocols import Floats
@@ -37,8 +37,8 @@ class Recording:
             seq=self._header.seq,
             tag_r0=self._header.first_row,
             prompt_length=self._prompt_length,
-            row_sha256_taps=tuple(sha256(row.data) for row in rows),
-            row_sha256_ids=tuple(sha256(row.data) for row in ids),
+            row_sha256_taps=hash_rows(rows.data),
+            row_sha256_ids=hash_rows(ids.data),
             first=first,
             rows=len(rows),
             sha256_taps=sha256(rows.data),

@@ -17,10 +17,18 @@ def sha256(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def hash_rows(matrix: memoryview) -> tuple[str, ...]:
+    flat = matrix.cast("B")
+    size = len(flat) // len(matrix)
+    return tuple(
+        [hashlib.sha256(flat[start : start + size]).hexdigest() for start in range(0, len(flat), size)]
+    )
+
+
 class Record(BaseModel):
     """Unknown keys are ignored, so a later release may add some without a new schema."""
 
-    model_config = ConfigDict(frozen=True, strict=True, populate_by_name=True, ser_json_inf_nan="constants")
+    model_config = ConfigDict(frozen=True, strict=True, populate_by_name=True)
 
     def encode(self) -> bytes:
         return self.model_dump_json(by_alias=True).encode() + b"\n"
@@ -28,7 +36,7 @@ class Record(BaseModel):
     @classmethod
     def parse(cls, content: bytes, file_name: str) -> Self:
         try:
-            return cls.model_validate_json(content)
+            record = cls.model_validate_json(content)
         except ValidationError as error:
             faults = error.errors()
             for fault in faults:
@@ -39,3 +47,6 @@ class Record(BaseModel):
                     ) from error
             where = "".join(f"{key}: " for key in faults[0]["loc"])
             raise CaptureError(f"{file_name} is invalid: {where}{faults[0]['msg']}") from error
+        if "schema_name" in cls.model_fields.keys() - record.model_fields_set:
+            raise CaptureError(f"{file_name} names no schema")
+        return record

@@ -41,7 +41,8 @@ class RowFormat:
     def decode(self, rows: Rows) -> Floats:
         fields = rows.view(self._layout)[:, 0]
         if self.dtype == "bf16":
-            return np.left_shift(fields["values"], 16, dtype=np.uint32).view(np.float32)
+            bits: NDArray[np.uint32] = np.left_shift(fields["values"], 16, dtype=np.uint32)
+            return bits.view(np.float32)
         blocks: Floats = fields["values"].astype(np.float32)
         blocks *= fields["scales"].astype(np.float32)[..., None]
         return np.ascontiguousarray(blocks.reshape(len(rows), self.layers, -1)[..., : self.hidden])

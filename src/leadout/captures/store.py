@@ -31,7 +31,7 @@ class Store:
         self._finished_folder = root / fmt.UNSEALED / "finished"
         self._running: dict[str, Recording] = {}
         self._finished: dict[str, fmt.SequenceReceipt] = {}
-        self._errors: list[fmt.ErrorLine] = []
+        self._errors: dict[str, str] = {}
         with writing(root), ExitStack() as held:
             if not (resume and (root / fmt.SERIES).exists()):
                 with new_folder(root) as draft:
@@ -82,14 +82,16 @@ class Store:
 
     def drop(self, name: str, cause: str) -> None:
         self.discard(name)
-        self._errors.append(fmt.ErrorLine(error=cause, seq_ids=(name,)))
+        self._errors[name] = cause
 
     def seal(self) -> None:
         """The rename comes last, so a part is either complete and durable or absent."""
         if not self.has_unsealed:
             return
         folder, nonce = self._finished_folder, secrets.token_hex(16)
-        errors = b"".join(line.encode() for line in self._errors)
+        errors = b"".join(
+            fmt.ErrorLine(error=cause, seq_ids=(name,)).encode() for name, cause in self._errors.items()
+        )
         if errors:
             append(folder / fmt.ERRORS, errors)
         receipt = fmt.Flushed(
@@ -107,7 +109,7 @@ class Store:
         sync(self._root)
         self._count(self._finished)
         self._next_part += 1
-        self._finished, self._errors = {}, []
+        self._finished, self._errors = {}, {}
         folder.mkdir(mode=0o700)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from leadout.errors import CaptureError
 TOP_K = 20
 Arrays = Mapping[str, NDArray[Any]]
 
-_LAYOUT = {
+_LAYOUT: dict[str, tuple[Any, tuple[int, ...]]] = {
     "top_ids": (np.int32, (TOP_K,)),
     "top_lp": (np.float32, (TOP_K,)),
     "tok_lp": (np.float32, ()),
@@ -69,6 +69,6 @@ def _mass(top_lp: NDArray[np.float32]) -> NDArray[np.float64]:
         return np.asarray(np.exp(top_lp, dtype=np.float64).sum(axis=1))
 
 
-def _require(holds: NDArray[np.bool_], fault: str) -> None:
+def _require(holds: NDArray[np.bool_] | np.bool_, fault: str) -> None:
     if not holds.all():
         raise CaptureError(f"top-20 row {holds.argmin()} {fault}")

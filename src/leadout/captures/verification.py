@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from leadout.captures import capture_format as fmt
 from leadout.captures.files import examining, file_size, read, read_hashed
-from leadout.captures.records import sha256
+from leadout.captures.records import hash_rows, sha256
 from leadout.captures.rows import Rows
 from leadout.captures.top20 import Arrays, check_top20
 from leadout.errors import CaptureError
@@ -24,11 +24,13 @@ class Part:
 
 
 @dataclass(frozen=True)
-class VerifiedSequence:
+class StoredSequence:
+    """All of a sequence but its rows, which `read_taps` verifies."""
+
+    folder: Path
+    receipt: fmt.SequenceReceipt
     header: fmt.Header
     transcript: fmt.Transcript
-    rows: Rows
-    """From the header's first row to the last token but one. The last never was an input."""
     top20: Arrays
 
 
@@ -63,25 +65,31 @@ def read_transcript(folder: Path, receipt: fmt.SequenceReceipt) -> fmt.Transcrip
     return transcript
 
 
-def read_sequence(folder: Path, receipt: fmt.SequenceReceipt, series: fmt.Series) -> VerifiedSequence:
+def read_sequence(folder: Path, receipt: fmt.SequenceReceipt, series: fmt.Series) -> StoredSequence:
     header = fmt.Header.parse(read_hashed(folder / fmt.HEADER, receipt.header_sha256), fmt.HEADER)
     if differences := header.row_differences(series):
         raise CaptureError(f"it was made with {'; '.join(differences)}")
     if (header.seq, header.row_bytes) != (folder.name, header.row_format.row_bytes):
         raise CaptureError(f"{fmt.HEADER} has the wrong name or row size")
     transcript = read_transcript(folder, receipt)
-    rows = _read_rows(folder / fmt.TAPS, receipt.taps_bytes, header.row_bytes)
-    ids = _read_rows(folder / fmt.IDS, receipt.ids_bytes, 4)
-    ledger = read_hashed(folder / fmt.LEDGER, receipt.ledger_sha256)
-    _check_ledger(ledger, header, len(transcript.prompt_ids), rows, ids)
-    used = check_tokens(header, transcript, ids.view("<i4")[:, 0].tolist())
-    header.row_format.check(rows[:used], header.first_row)
     try:
         top20 = safetensors.numpy.load(read_hashed(folder / fmt.TOP20, receipt.top20_sha256))
     except (SafetensorError, KeyError) as error:
         raise CaptureError(f"{fmt.TOP20} is invalid: {error}") from error
     check_top20(top20, transcript.gen_ids, header.target.fit.vocab)
-    return VerifiedSequence(header, transcript, rows[:used], top20)
+    return StoredSequence(folder, receipt, header, transcript, top20)
+
+
+def read_taps(sequence: StoredSequence) -> Rows:
+    """From the header's first row to the last token but one. The last never was an input."""
+    folder, receipt, header = sequence.folder, sequence.receipt, sequence.header
+    rows = _read_rows(folder / fmt.TAPS, receipt.taps_bytes, header.row_bytes)
+    ids = _read_rows(folder / fmt.IDS, receipt.ids_bytes, 4)
+    ledger = read_hashed(folder / fmt.LEDGER, receipt.ledger_sha256)
+    _check_ledger(ledger, header, len(sequence.transcript.prompt_ids), rows, ids)
+    used = rows[: check_tokens(header, sequence.transcript, ids.view("<i4")[:, 0].tolist())]
+    header.row_format.check(used, header.first_row)
+    return used
 
 
 def check_tokens(header: fmt.Header, transcript: fmt.Transcript, input_ids: Sequence[int]) -> int:
@@ -105,7 +113,7 @@ def _named_errors(folder: Path, receipt: fmt.Flushed) -> dict[str, str]:
     lines = content.splitlines()
     if sha256(content) != receipt.errors_sha256 or not receipt.errors == count.errors == len(lines):
         raise CaptureError(f"{fmt.ERRORS}, {fmt.ERROR_COUNT} and {fmt.FLUSHED} disagree")
-    named = {}
+    named: dict[str, str] = {}
     for line in (fmt.ErrorLine.parse(line, fmt.ERRORS) for line in lines):
         if line.seq_ids is None:
             raise CaptureError(f"an error spoilt all of it: {line.error}")
@@ -146,12 +154,13 @@ def _check_ledger(ledger: bytes, header: fmt.Header, prompt_length: int, rows: R
 
 
 def _check_batch(
-    file_name: str, rows: Rows, line: fmt.LedgerLine, row_hashes: Sequence[str], batch_hash: str
+    file_name: str, rows: Rows, line: fmt.LedgerLine, row_hashes: tuple[str, ...], batch_hash: str
 ) -> None:
     if not len(rows) == len(row_hashes) == line.rows:
         raise CaptureError(f"{file_name} and {fmt.LEDGER} disagree on the number of rows")
-    for position, (row, digest) in enumerate(zip(rows, row_hashes, strict=True), line.first):
-        if sha256(row.data) != digest:
-            raise CaptureError(f"{file_name} has changed at position {position}")
+    if (found := hash_rows(rows.data)) != row_hashes:
+        raise CaptureError(
+            f"{file_name} has changed at position {line.first + np.equal(found, row_hashes).argmin()}"
+        )
     if sha256(rows.data) != batch_hash:
         raise CaptureError(f"{file_name} does not match the hash of the batch at position {line.first}")
