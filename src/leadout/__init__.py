@@ -1,1 +1,42 @@
-"""Leadout makes your own language model faster on your own traffic, without changing its output."""
+"""Leadout makes your own language model faster on your own traffic, without changing its output.
+
+The names below are the public API. They load on first use, so that the command starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from leadout.api import assemble, bench, capture, generate, learn, train
+    from leadout.decoding.requests import Completion, Sampling
+    from leadout.errors import LeadoutError
+    from leadout.model import Model
+    from leadout.progress import Progress
+    from leadout.prompts import Message, Prompt, read_prompts
+
+__all__ = [
+    "Completion",
+    "LeadoutError",
+    "Message",
+    "Model",
+    "Progress",
+    "Prompt",
+    "Sampling",
+    "assemble",
+    "bench",
+    "capture",
+    "generate",
+    "learn",
+    "read_prompts",
+    "train",
+]
+
+_HOMES = ("errors", "progress", "prompts", "api")
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := import_module(f"leadout.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'leadout' has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from leadout.decoding.protocols import ROOT, Drafter, Floats, Guess, Observer, Pass, Segment, Target
@@ -16,6 +16,8 @@ from leadout.weights.tokenizer import Tokenizer
 
 MAX_BATCH = 256
 PROMPT_ROWS_PER_STEP = 128
+
+OnText = Callable[[str], None]
 
 
 class _Work(NamedTuple):
@@ -53,12 +55,15 @@ class Engine:
         """How many requests are waiting or running."""
         return len(self._waiting) + len(self._running)
 
-    def submit(self, request: Request, drafter: Drafter | None = None) -> None:
+    def submit(self, request: Request, drafter: Drafter | None = None, on_text: OnText | None = None) -> None:
+        """`on_text` gets the completion's text piece by piece, as each becomes final."""
         check_request(request, self._target)
         if drafter and not self._budget:
             self._budget = Budget(CostCurve.probe(self._target))
         alternatives = self._observer.top_logprobs if self._observer else 0
-        self._waiting.append(Running(request, drafter, self._tokenizer, self._target.context, alternatives))
+        sequence = Running(request, drafter, self._tokenizer, self._target.context, alternatives)
+        sequence.on_text = on_text
+        self._waiting.append(sequence)
 
     def step(self) -> list[tuple[Request, Completion]]:
         """Advance every running request by one pass, and return those that finished."""
@@ -82,7 +87,7 @@ class Engine:
         return [self._release(sequence) for sequence in list(self._running)]
 
     def run(
-        self, requests: Iterable[Request], drafter: Drafter | None = None
+        self, requests: Iterable[Request], drafter: Drafter | None = None, on_text: OnText | None = None
     ) -> Generator[Completion, None, None]:
         """Complete the requests and yield them in their order. Closing the generator cancels the rest."""
         upcoming = iter(requests)
@@ -93,7 +98,7 @@ class Engine:
                 while self.pending < self._batch and (request := next(upcoming, None)):
                     # A copy, since the caller may list one request twice.
                     order.append(Request(request.prompt_token_ids, request.sampling, request.name))
-                    self.submit(order[-1], drafter)
+                    self.submit(order[-1], drafter, on_text)
                 if not order:
                     return
                 finished.update(self.step())
@@ -166,6 +171,8 @@ class Engine:
                 inputs = [segment.tokens[row] for row in rows]
                 observed = _select(kept, tap_layers, observer.tap_layers)
                 observer.on_rows(sequence.request, sequence.cached, inputs, observed)
+            if sequence.on_text and (text := sequence.fresh_text()):
+                sequence.on_text(text)
             sequence.cached += len(rows)
             logits, taps = logits[segment.logit_rows :], taps[len(segment.tokens) :]
         return accepted

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from leadout.decoding.protocols import Drafter, Floats
@@ -20,6 +20,7 @@ class Running:
         self.request = request
         self.drafter = drafter
         self.sampling = replace(sampling, seed=secrets.randbits(63)) if sampling.seed is None else sampling
+        self.on_text: Callable[[str], None] | None = None
         self.cache = -1
         self.cached = 0
         self.tokens: list[Token] = []
@@ -29,6 +30,7 @@ class Running:
         self._end_tokens = frozenset() if sampling.ignore_end_tokens else tokenizer.end_tokens
         self._stream = tokenizer.stream(prompt)
         self._text = ""
+        self._shown = 0
         self._rounds: list[Round] = []
         self._first_token_at = self._last_token_at = 0.0
 
@@ -58,6 +60,15 @@ class Running:
         self._rounds.append(Round(len(tree.tokens) - 1, tree.depth, accepted))
         self._last_token_at = time.perf_counter()
         return rows
+
+    def fresh_text(self) -> str:
+        """The text since the last call, less any end that may yet turn out to begin a stop string."""
+        end = len(self._text)
+        if not self.finish_reason and (stops := self.sampling.stop):
+            starts = range(max(self._shown, end - max(map(len, stops))), end)
+            end = next((i for i in starts if any(stop.startswith(self._text[i:]) for stop in stops)), end)
+        fresh, self._shown = self._text[self._shown : end], end
+        return fresh
 
     def completion(self) -> Completion:
         return Completion(

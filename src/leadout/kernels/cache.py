@@ -19,6 +19,10 @@ class KVCache:
         self._blocks: list[NDArray[np.uint16]] = []
         self._ring = None if span is None else span // BLOCK_POSITIONS + 2
 
+    @staticmethod
+    def bytes_per_position(stack: Stack) -> int:
+        return 2 * stack.block_values // BLOCK_POSITIONS
+
     def segment(self, parents: Sequence[int]) -> tuple[BlockTable, int, Sequence[int]]:
         """Make room for a tree of rows, and describe it as the stack wants."""
         while len(self._blocks) * BLOCK_POSITIONS < self.length + len(parents):

@@ -28,6 +28,7 @@ class NativeTarget:
         self._norm = tensors["norm.weight"].to_float32()
         self._stack = build_stack(processor, checkpoint.architecture, tensors, pack)
         self.weight_bytes = packer.packed_bytes
+        self.cache_bytes_per_token = KVCache.bytes_per_position(self._stack)
         self._caches: dict[int, KVCache] = {}
         self._keys = itertools.count()
 

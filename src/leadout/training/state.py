@@ -1,7 +1,6 @@
 """The file from which an interrupted training run goes on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
@@ -12,18 +11,9 @@ from torch import Tensor
 from leadout.drafters.dspark_weights import DSparkConfig
 from leadout.errors import TrainingError
 from leadout.outputs import replace_file, writing
+from leadout.training.curve import CurvePoint
 
 Tensors = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class CurvePoint:
-    seconds: float
-    step: int
-    train_loss: float
-    """Cross-entropy per slot, averaged since the previous point."""
-    dev_accepted_length: float
-    """Tokens per round of a greedy chain, the target's own included."""
 
 
 class Ledger(BaseModel):

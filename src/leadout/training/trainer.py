@@ -20,7 +20,8 @@ from leadout.training.deck import Deck
 from leadout.training.evaluation import accepted_length
 from leadout.training.learner import Learner, Material
 from leadout.training.sizing import choose_size
-from leadout.training.state import CurvePoint, damaged, load_state, save_state
+from leadout.training.curve import CurvePoint
+from leadout.training.state import damaged, load_state, save_state
 from leadout.weights.checkpoint import Checkpoint
 
 WARM_UP_STEPS = 8

@@ -1,0 +1,3 @@
+from leadout.cli import main
+
+main()

@@ -1,0 +1,180 @@
+"""The jobs of the command line, as functions. Those that train import torch only when called."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from leadout import captures
+from leadout.benchmark.job import run_benchmark
+from leadout.benchmark.results import Benchmark
+from leadout.captures import ShardSet, TapDtype
+from leadout.decoding.requests import Completion, Request, Sampling
+from leadout.errors import OptionError, PromptError
+from leadout.learning.capturing import Captured, capture_requests
+from leadout.learning.outcome import Learned
+from leadout.model import Model
+from leadout.outputs import require_vacant
+from leadout.progress import OnProgress, silent
+from leadout.prompts import Prompt
+from leadout.training.curve import CurvePoint
+
+Prompts = Sequence[str | Prompt]
+
+_GREEDY = Sampling()
+
+
+def generate(
+    model: Model,
+    prompts: Prompts,
+    *,
+    drafter: str | Path = "history",
+    sampling: Sampling = _GREEDY,
+    batch: int = 1,
+    raw: bool = False,
+    on_text: Callable[[str], None] | None = None,
+) -> Iterator[Completion]:
+    """Yield a completion for each prompt, in order. `drafter` is `none`, `history` or a bundle's path.
+
+    `raw` leaves out the chat template. `on_text` gets the text as it is written, and needs a batch of 1.
+    """
+    if on_text and batch != 1:
+        raise OptionError("text can be streamed only with a batch of 1")
+    requests = _requests(model, prompts, sampling, raw)
+    chosen = model.drafter(drafter)
+    return model.engine(batch=batch, drafting=chosen is not None).run(requests, chosen, on_text)
+
+
+def learn(
+    model: Model,
+    prompts: Prompts,
+    out: str | Path,
+    *,
+    minutes: float = 20.0,
+    sampling: Sampling = _GREEDY,
+    raw: bool = False,
+    keep_data: bool = False,
+    on_progress: OnProgress = silent,
+) -> Learned:
+    """Write the bundle `out/drafter` and `out/report.html`. The same call resumes an interrupted run."""
+    from leadout.learning.job import run_learning
+
+    seconds, requests = _seconds(minutes), _requests(model, prompts, sampling, raw)
+    return run_learning(
+        model, requests, Path(out), seconds=seconds, keep_data=keep_data, on_progress=on_progress
+    )
+
+
+def bench(
+    model: Model,
+    prompts: Prompts,
+    *,
+    drafters: Sequence[str | Path] = ("history",),
+    sampling: Sampling = _GREEDY,
+    batch: int = 1,
+    raw: bool = False,
+    split: bool = True,
+    llama_server: str | Path | None = None,
+    llama_args: Sequence[str] = (),
+    on_progress: OnProgress = silent,
+) -> Benchmark:
+    """Time plain decoding, each drafter and llama.cpp in turns, and compare the drafters' output.
+
+    `split` also runs a bundle's history and network alone. Each of `llama_args` adds another llama-server.
+    """
+    if sampling.max_tokens < 2:
+        raise OptionError("max_tokens must be at least 2 to measure decoding")
+    return run_benchmark(
+        model,
+        _requests(model, prompts, sampling, raw),
+        [drafters] if isinstance(drafters, str) else drafters,
+        batch=batch,
+        split=split,
+        peer=Path(llama_server) if llama_server else None,
+        peer_variants=llama_args,
+        on_progress=on_progress,
+    )
+
+
+def capture(
+    model: Model,
+    prompts: Prompts,
+    out: str | Path,
+    *,
+    sampling: Sampling = _GREEDY,
+    raw: bool = False,
+    minutes: float | None = None,
+    tap_layers: Sequence[int] | None = None,
+    tap_dtype: TapDtype = "q8_0",
+    on_progress: OnProgress = silent,
+) -> Captured:
+    """Answer each prompt once, or as many as `minutes` allow, and store what a trainer needs."""
+    return capture_requests(
+        model,
+        _requests(model, prompts, sampling, raw),
+        Path(out),
+        seconds=math.inf if minutes is None else _seconds(minutes),
+        tap_layers=tap_layers,
+        tap_dtype=tap_dtype,
+        on_progress=on_progress,
+    )
+
+
+def assemble(
+    capture: str | Path,
+    out: str | Path,
+    *,
+    quarantine_named_errors: bool = False,
+    on_progress: OnProgress = silent,
+) -> ShardSet:
+    """Verify a capture and write it as training shards."""
+    return captures.assemble(
+        capture, out, quarantine_named_errors=quarantine_named_errors, on_progress=on_progress
+    )
+
+
+def train(
+    shards: str | Path,
+    out: str | Path,
+    *,
+    model: str | Path | None = None,
+    minutes: float = 10.0,
+    start: str | Path | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    on_progress: OnProgress = silent,
+) -> tuple[CurvePoint, ...]:
+    """Write a bundle, going on from the bundle `start` if given, and return the learning curve.
+
+    `model` defaults to the one that the shards were captured from.
+    """
+    from leadout.training.job import train_bundle
+
+    seconds = _seconds(minutes)
+    require_vacant(Path(out))
+    opened = captures.open_shards(shards)
+    trained = train_bundle(
+        Model(model or opened.target.source, threads=threads),
+        opened,
+        Path(out),
+        seconds=seconds,
+        seed=seed,
+        start=Path(start) if start else None,
+        on_progress=on_progress,
+    )
+    return trained.curve
+
+
+def _requests(model: Model, prompts: Prompts, sampling: Sampling, raw: bool) -> list[Request]:
+    if isinstance(prompts, str) or not prompts:
+        raise PromptError("prompts must be a list of one or more; read_prompts makes one from a file")
+    named = (
+        Prompt.of(prompt, f"prompt {number}") if isinstance(prompt, str) else prompt
+        for number, prompt in enumerate(prompts, 1)
+    )
+    return model.requests(named, sampling, raw=raw)
+
+
+def _seconds(minutes: float) -> float:
+    if not 0 < minutes < math.inf:
+        raise OptionError(f"minutes must be above 0, not {minutes}")
+    return 60 * minutes

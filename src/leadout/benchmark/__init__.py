@@ -1,0 +1,1 @@
+"""Interleaved speed measurements, against plain decoding and against llama.cpp."""

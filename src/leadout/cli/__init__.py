@@ -1,0 +1,51 @@
+"""The `leadout` command. Each subcommand imports what it needs only when it runs."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from leadout.cli.assemble import assemble
+from leadout.cli.bench import bench
+from leadout.cli.capture import capture
+from leadout.cli.generate import generate
+from leadout.cli.learn import learn
+from leadout.cli.train import train
+from leadout.errors import LeadoutError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (learn, generate, bench, capture, assemble, train):
+    app.command(no_args_is_help=True)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"leadout {version('leadout')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Make your own language model faster on your own traffic, without changing its output."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="leadout")
+    except LeadoutError as error:
+        sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: out of memory; try --weights q8_0, a smaller --batch or a smaller model")
+    except OSError as error:
+        # Standard output may be the full disk, and Python would try it once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(f"error: {error}")

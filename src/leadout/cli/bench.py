@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import leadout
+from leadout.cli import options
+from leadout.cli.display import print_benchmark, print_json, showing_progress
+from leadout.errors import LeadoutError
+
+
+def bench(
+    model: options.ModelName,
+    prompts: options.PromptFile,
+    drafter: Annotated[
+        list[str] | None, typer.Option(metavar="none|history|BUNDLE", help="Repeatable. Defaults to history.")
+    ] = None,
+    split: Annotated[bool, typer.Option(help="Also run a bundle's history and network alone.")] = True,
+    llama_server: Annotated[
+        Path | None, typer.Option(help="Also run this llama-server on the GGUF file.")
+    ] = None,
+    llama_args: Annotated[
+        list[str] | None, typer.Option(help="Also run a llama-server with these arguments. Repeatable.")
+    ] = None,
+    batch: options.Batch = 1,
+    system: options.System = None,
+    field: options.Field = None,
+    limit: options.Limit = 50,
+    raw: options.Raw = False,
+    max_tokens: options.MaxTokens = 256,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    seed: options.Seed = None,
+    threads: options.Threads = None,
+    weights: options.Weights = None,
+    backend: options.Backend = options.BackendName.NATIVE,
+    json: options.Json = False,
+) -> None:
+    """Compare speeds side by side, and check that drafting changes no token."""
+    sampling = leadout.Sampling(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+    )
+    read = leadout.read_prompts(prompts, field=field, system=system, limit=limit)
+    loaded = leadout.Model(model, weights=weights, threads=threads)
+    with showing_progress() as show:
+        benchmark = leadout.bench(
+            loaded,
+            read,
+            drafters=drafter or ["history"],
+            sampling=sampling,
+            batch=batch,
+            raw=raw,
+            split=split,
+            llama_server=llama_server,
+            llama_args=llama_args or (),
+            on_progress=show,
+        )
+    if json:
+        print_json({"identical": benchmark.identical, **vars(benchmark)})
+    else:
+        print_benchmark(benchmark)
+        own = [standing for standing in benchmark.standings if standing.identical is not None]
+        peers = [standing for standing in benchmark.standings if standing.identical is None]
+        if peers:
+            ours, theirs = (
+                max(side, key=lambda standing: standing.tokens_per_second) for side in (own, peers)
+            )
+            ratio = ours.tokens_per_second / max(theirs.tokens_per_second, 1e-9)
+            print(f"Fastest against fastest: {ours.name} is {ratio:.2f}x {theirs.name}")
+    if not benchmark.identical:
+        raise LeadoutError("a drafter changed the output; that is a fault in Leadout, so please report it")

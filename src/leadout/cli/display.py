@@ -1,0 +1,88 @@
+"""What the commands show: progress on standard error, results on standard output."""
+
+import dataclasses
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from leadout.progress import OnProgress, Progress
+
+if TYPE_CHECKING:
+    from leadout.benchmark.results import Benchmark
+
+_LOG_SECONDS = 15.0
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def print_json(value: object) -> None:
+    def plain(item: object) -> object:
+        return vars(item) if dataclasses.is_dataclass(item) else str(item)
+
+    print(json.dumps(value, default=plain), flush=True)
+
+
+def print_text(text: str) -> None:
+    """A model's text must not drive the terminal."""
+    print(_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def print_benchmark(benchmark: "Benchmark") -> None:
+    rows = [("", "tokens/s", "against plain", "tokens/round", "identical")]
+    for standing in benchmark.standings:
+        rounds = "" if standing.tokens_per_round is None else f"{standing.tokens_per_round:.2f}"
+        same = "" if standing.identical is None else f"{standing.identical}/{benchmark.prompts}"
+        ratio = "" if standing is benchmark.standings[0] else str(standing.speed_up)
+        rows.append((standing.name, f"{standing.tokens_per_second:.1f}", ratio, rounds, same))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        print("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip())
+    print(
+        f"{benchmark.prompts} prompts in turns, batch {benchmark.batch}, "
+        f"temperature {benchmark.temperature:g}, {benchmark.threads} threads, "
+        f"{benchmark.kernel_set} kernels; 95% intervals in brackets"
+    )
+
+
+@contextmanager
+def showing_progress() -> Iterator[OnProgress]:
+    """Bars on a terminal, and a line now and then in a log."""
+    if not sys.stderr.isatty():
+        yield _Log()
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn("{task.description:8}"),
+        progress.BarColumn(24),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[detail]}", markup=False),
+    )
+    tasks: dict[str, progress.TaskID] = {}
+    with progress.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=1) as bars:
+
+        def show(update: Progress) -> None:
+            if update.stage not in tasks:
+                for earlier in tasks.values():
+                    bars.update(earlier, completed=1)
+                tasks[update.stage] = bars.add_task(update.stage, total=1, detail="")
+            bars.update(tasks[update.stage], completed=update.fraction, detail=update.detail)
+
+        yield show
+
+
+class _Log:
+    def __init__(self) -> None:
+        self._state, self._at = ("", False), 0.0
+
+    def __call__(self, update: Progress) -> None:
+        state = update.stage, update.fraction >= 1
+        if state != self._state or time.monotonic() - self._at > _LOG_SECONDS:
+            self._state, self._at = state, time.monotonic()
+            print(
+                f"{update.stage} {update.fraction:.0%} {update.detail}".rstrip(), file=sys.stderr, flush=True
+            )

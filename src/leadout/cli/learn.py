@@ -1,0 +1,70 @@
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import leadout
+from leadout.cli import options
+from leadout.cli.display import print_benchmark, print_json, showing_progress
+
+
+def learn(
+    model: options.ModelName,
+    prompts: options.PromptFile,
+    out: Annotated[Path, typer.Option(help="A new folder, or that of an interrupted run to resume.")],
+    minutes: Annotated[
+        float, typer.Option(help="For capturing and training. Measuring comes on top.")
+    ] = 20.0,
+    keep_data: Annotated[bool, typer.Option("--keep-data", help="Keep the capture and shards.")] = False,
+    system: options.System = None,
+    field: options.Field = None,
+    limit: options.Limit = None,
+    raw: options.Raw = False,
+    max_tokens: options.MaxTokens = 256,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    seed: options.Seed = None,
+    threads: options.Threads = None,
+    weights: options.Weights = None,
+    backend: options.Backend = options.BackendName.NATIVE,
+    json: options.Json = False,
+) -> None:
+    """Train a drafter on typical prompts, and measure what it gains."""
+    from leadout.learning.workspace import require_usable
+
+    require_usable(out)
+    sampling = leadout.Sampling(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+    )
+    read = leadout.read_prompts(prompts, field=field, system=system, limit=limit)
+    loaded = leadout.Model(model, weights=weights, threads=threads)
+    try:
+        with showing_progress() as show:
+            learned = leadout.learn(
+                loaded,
+                read,
+                out,
+                minutes=minutes,
+                sampling=sampling,
+                raw=raw,
+                keep_data=keep_data,
+                on_progress=show,
+            )
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes from here.", file=sys.stderr)
+        raise
+    if json:
+        print_json({"speed_up": learned.speed_up, "identical": learned.benchmark.identical, **vars(learned)})
+    else:
+        print_benchmark(learned.benchmark)
+        usage = ["leadout", "generate", model, "your prompt", "--drafter", str(learned.bundle)]
+        usage += ["--weights", weights] if weights else []
+        print(
+            "", *learned.findings(), "", f"Report: {learned.report}", f"Use it: {shlex.join(usage)}", sep="\n"
+        )
+    if not learned.benchmark.identical:
+        raise typer.Exit(1)

@@ -1,0 +1,33 @@
+"""The arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class BackendName(StrEnum):
+    NATIVE = "native"
+
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A hub id, a safetensors folder or a GGUF file.")]
+PromptFile = Annotated[Path, Argument(metavar="PROMPTS", help="JSON Lines, JSON, CSV, TSV or plain text.")]
+
+System = Annotated[str | None, Option(help="A system message for the prompts that have none.")]
+Field = Annotated[str | None, Option(help="The column or key that holds the prompts.")]
+Limit = Annotated[int | None, Option(help="Read only the first so many prompts.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
+
+MaxTokens = Annotated[int, Option(help="The most tokens in a reply.")]
+Temperature = Annotated[float, Option(help="0 decodes greedily.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+TopK = Annotated[int, Option(help="Sample from this many tokens at most; 0 for all.")]
+TopP = Annotated[float, Option(help="Sample from the likeliest tokens that reach this probability.")]
+MinP = Annotated[float, Option(help="Leave out tokens below this share of the likeliest's probability.")]
+
+Threads = Annotated[int | None, Option(help="Defaults to the cores that this process may use.")]
+Weights = Annotated[str | None, Option(metavar="q8_0|f16|f32", help="Convert the weights at load.")]
+Backend = Annotated[BackendName, Option(help="The engine that runs the model.")]
+Batch = Annotated[int, Option(help="How many prompts to decode at once.")]
+Json = Annotated[bool, Option("--json", help="Put only JSON on standard output.")]

@@ -1,0 +1,174 @@
+"""The DSpark network on the native kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leadout import kernels
+from leadout.decoding.protocols import ROOT, Floats
+from leadout.drafters.dspark_weights import DSparkConfig, DSparkWeights
+from leadout.weights.architecture import Architecture
+from leadout.weights.buffers import DType, WeightBuffer
+
+
+class Context:
+    """What the network knows of one request. Taps wait here until a draft is wanted."""
+
+    def __init__(self, stack: kernels.Stack, config: DSparkConfig) -> None:
+        self.cache = kernels.KVCache(stack, span=config.window + config.block_size)
+        self.unread: list[Floats] = []
+        self._unread_rows = 0
+        self._window = config.window
+
+    def extend(self, taps: Floats) -> None:
+        self.unread.append(taps)
+        self._unread_rows += len(taps)
+        # Rows that have left the window before being read need never be.
+        while (excess := self._unread_rows - self._window) > 0:
+            oldest = self.unread.pop(0)
+            if len(oldest) > excess:
+                self.unread.insert(0, oldest[excess:])
+            self.cache.length += min(excess, len(oldest))
+            self._unread_rows -= min(excess, len(oldest))
+
+    def take_unread(self) -> Floats:
+        taps, self.unread, self._unread_rows = np.concatenate(self.unread), [], 0
+        return taps.reshape(len(taps), -1)
+
+
+class Forecast(NamedTuple):
+    logprobs: Floats
+    """Over the draft vocabulary, then one more entry of -inf that stands for every other token."""
+    confidence: float
+    """The confidence head's logit."""
+
+
+class DSpark:
+    def __init__(
+        self,
+        weights: DSparkWeights,
+        processor: kernels.Processor,
+        embed: Callable[[Sequence[int]], Floats],
+        dtype: DType = DType.Q8_0,
+    ) -> None:
+        """`embed` gives rows of the target's embedding."""
+        config = self.config = weights.config
+        self.token_ids = weights.draft_token_ids.astype(np.int32)
+        self._rows = np.full(config.vocab, config.draft_vocab, np.int32)
+        self._rows[self.token_ids] = np.arange(config.draft_vocab)
+        self._processor = processor
+        self._embed = embed
+        self._stream = _Stream(weights)
+        tensors = self._stream.tensors
+        packer = kernels.Packer()
+
+        def pack(buffer: WeightBuffer) -> kernels.Matrix:
+            return packer.pack(buffer if buffer.shape[1] % dtype.block_values else buffer.converted(dtype))
+
+        # The confidence head rides along as one more row of the two heads.
+        confidence, width = tensors["confidence_head.proj.weight"], self._stream.width
+        head = np.vstack([tensors["lm_head.weight"], confidence[:, :width]])
+        markov_out = np.vstack([tensors["markov_head.markov_w2.weight"], confidence[:, width:]])
+        self._head = pack(WeightBuffer.from_array("lm_head", head))
+        self._markov_out = pack(WeightBuffer.from_array("markov_w2", markov_out))
+        self._markov_in = tensors["markov_head.markov_w1.weight"]
+        self._confidence_bias = float(tensors["confidence_head.proj.bias"][0])
+        # Taps have a few huge channels, whose cancellation eight bits would spoil.
+        self._fc = packer.pack(WeightBuffer.from_array("fc", tensors["fc.weight"]))
+        self._context_norm, self._norm = tensors["hidden_norm.weight"], tensors["norm.weight"]
+        layers = {n: WeightBuffer.from_array(n, t) for n, t in tensors.items() if n.startswith("layers.")}
+        self._stack = kernels.build_stack(processor, _architecture(config, width), layers, pack)
+        self._masks = self._stream.enter(embed([config.mask_token_id] * config.block_size))
+
+    def open(self) -> Context:
+        return Context(self._stack, self.config)
+
+    def rows_of(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Where these tokens are in a forecast."""
+        return self._rows[tokens]
+
+    def blocks(self, contexts: Sequence[Context], anchors: Sequence[int]) -> Floats:
+        """[request, slot, draft vocabulary + 1]: one pass of the backbone, before the Markov head."""
+        self._read([context for context in contexts if context.unread])
+        size = self.config.block_size
+        hidden = np.tile(self._masks, (len(anchors), 1))
+        hidden[::size] = self._stream.enter(self._embed(anchors))
+        segments = [context.cache.segment(range(ROOT, size - 1)) for context in contexts]
+        self._stack.forward(hidden, segments, (), bidirectional=True)
+        logits = self._processor.multiply(self._head, hidden, self._norm, self.config.norm_eps)
+        return logits.reshape(len(anchors), size, -1)
+
+    def forecast(self, slot: Floats, previous: int) -> Forecast:
+        """What follows `previous` at one slot of a block."""
+        logits = self._processor.multiply(self._markov_out, self._markov_in[previous : previous + 1])[0]
+        logits += slot
+        confidence = float(logits[-1]) + self._confidence_bias
+        logits[-1] = -np.inf
+        logits -= kernels.log_sum_exp(logits)
+        return Forecast(logits, confidence)
+
+    def _read(self, contexts: Sequence[Context]) -> None:
+        if not contexts:
+            return
+        taps = [context.take_unread() for context in contexts]
+        features = self._processor.multiply(self._fc, np.concatenate(taps))
+        squares = np.einsum("ij,ij->i", features, features)[:, None] / features.shape[1]
+        features *= self._context_norm / np.sqrt(squares + self.config.norm_eps)
+        caches = [(context.cache, len(rows)) for context, rows in zip(contexts, taps, strict=True)]
+        self._stack.remember(features, [cache.segment(range(ROOT, rows - 1)) for cache, rows in caches])
+        for cache, rows in caches:
+            cache.length += rows
+
+
+class _Stream:
+    """The same network on only the channels that it uses.
+
+    The format makes a drafter as wide as its target, but small ones leave most channels at zero.
+    There the embedding matters only to the norms, so one spare channel can carry its whole length.
+    """
+
+    def __init__(self, weights: DSparkWeights) -> None:
+        hidden = weights.config.hidden
+        self.tensors = dict(weights.tensors)
+        self._used = weights.width
+        self.width = self._used + 32
+        if self.width >= hidden:
+            self._used = self.width = hidden
+        # Scaled so, the narrow stream has the mean square of the wide one.
+        self._gain = math.sqrt(self.width / hidden)
+        for name, axis in weights.config.stream_axes().items():
+            tensor = np.delete(self.tensors[name], np.s_[self.width : hidden], axis)
+            if axis == 0:
+                tensor = tensor / self._gain if tensor.ndim == 1 else tensor * self._gain
+            self.tensors[name] = tensor
+
+    def enter(self, embeddings: Floats) -> Floats:
+        if self._used == self.width:
+            return embeddings
+        narrow = np.zeros((len(embeddings), self.width), np.float32)
+        narrow[:, : self._used] = embeddings[:, : self._used]
+        narrow[:, -1] = np.linalg.norm(embeddings[:, self._used :], axis=1)
+        narrow *= self._gain
+        return narrow
+
+
+def _architecture(config: DSparkConfig, width: int) -> Architecture:
+    return Architecture(
+        family="dspark",
+        layers=config.layers,
+        hidden=width,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        mlp=config.mlp,
+        vocab=config.draft_vocab,
+        context=config.window,
+        norm_eps=config.norm_eps,
+        windows=(config.window,) * config.layers,
+        rope_frequencies=tuple(
+            config.rope_theta ** (-i / config.head_dim) for i in range(0, config.head_dim, 2)
+        ),
+    )

@@ -1,0 +1,89 @@
+"""Turns what history and the network say about each candidate into one calibrated probability.
+
+Averaging their probabilities cannot express "the network expects a digit, and history knows which".
+A small perceptron over both can.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from leadout import kernels
+from leadout.decoding.protocols import Floats
+from leadout.drafters.dspark import DSpark, Forecast
+from leadout.drafters.history import History, Tokens
+from leadout.drafters.tensor_file import pack_tensors, unpack_tensors
+from leadout.errors import BundleError
+
+SCORER_FILE = "mixture.safetensors"
+NETWORK_CANDIDATES = 6
+HISTORY_CANDIDATES = 6
+
+HISTORY_CHANCE = 0
+NETWORK_CHANCE = kernels.EVIDENCE_COLUMNS
+FEATURES = NETWORK_CHANCE + 6
+_FLOOR = -12.0
+_NO_TOKENS = np.empty(0, np.int32)
+
+
+class Candidates(NamedTuple):
+    tokens: Tokens
+    features: Floats
+    """[candidate, FEATURES]. Those of a source that is absent are zero."""
+
+
+def gather(
+    history: History | None, text: Tokens, network: DSpark | None, forecast: Forecast | None, slot: int
+) -> Candidates:
+    """The tokens that either source expects after `text`, with what both know of each."""
+    tokens = _NO_TOKENS
+    if network and forecast:
+        tokens = network.token_ids[kernels.top(forecast.logprobs[:-1], NETWORK_CANDIDATES)]
+    if history:
+        tokens, evidence = history.candidates(text, tokens, HISTORY_CANDIDATES)
+    features = np.zeros((len(tokens), FEATURES), np.float32)
+    if history:
+        features[:, :NETWORK_CHANCE] = evidence
+    if network and forecast:
+        logprobs = np.maximum(forecast.logprobs[network.rows_of(tokens)], _FLOOR)
+        features[:, NETWORK_CHANCE] = np.exp(logprobs)
+        features[:, NETWORK_CHANCE + 1] = logprobs
+        features[:, NETWORK_CHANCE + 2 :] = 1, features[0, NETWORK_CHANCE], forecast.confidence, slot
+    return Candidates(tokens, features)
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    hidden: Floats
+    """[FEATURES, units]"""
+    bias: Floats
+    out: Floats
+
+    def log_odds(self, features: Floats) -> Floats:
+        """Of each candidate being the target's likeliest token, against none of them being it."""
+        units = features @ self.hidden
+        units += self.bias
+        odds: Floats = np.maximum(units, 0, out=units) @ self.out
+        return odds
+
+    def to_bytes(self) -> bytes:
+        return pack_tensors({"hidden": self.hidden, "bias": self.bias, "out": self.out})
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        hidden, bias, out = tensors = unpack_tensors(
+            SCORER_FILE, content, np.float32, "hidden", "bias", "out"
+        )
+        if hidden.shape != (FEATURES, out.size) or not bias.shape == out.shape == (out.size,):
+            raise BundleError(f"the tensors of {SCORER_FILE} have the wrong shapes")
+        if not all(np.isfinite(tensor).all() for tensor in tensors):
+            raise BundleError(f"{SCORER_FILE} holds values that are not finite")
+        return cls(hidden, bias, out)
+
+
+def average_log_odds(features: Floats, sources: int) -> Floats:
+    """Stands in for a scorer where none was trained."""
+    chances = (features[:, HISTORY_CHANCE] + features[:, NETWORK_CHANCE]) / sources
+    odds: Floats = np.log((chances + 1e-6) / max(1 - float(chances.sum()), 0.02))
+    return odds

@@ -1,0 +1,1 @@
+"""The whole loop as one call: capture, assemble, train, measure and report."""

@@ -1,0 +1,100 @@
+"""A loaded model: its tokenizer, its target, and the drafters that fit it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from leadout.bundles import Bundle, read_bundle
+from leadout.decoding.protocols import Drafter, Observer
+from leadout.decoding.requests import Request, Sampling
+from leadout.drafters.dspark import DSpark
+from leadout.drafters.dspark_weights import DSparkWeights
+from leadout.drafters.history import HISTORY_FILE, History
+from leadout.drafters.mixture import Mixture
+from leadout.drafters.scorer import SCORER_FILE, Scorer
+from leadout.engine.costs import CostCurve
+from leadout.engine.engine import Engine, check_request
+from leadout.errors import BundleError, OptionError, PromptError
+from leadout.kernels import open_processor
+from leadout.prompts import Prompt
+from leadout.targets.native import NativeTarget
+from leadout.weights.buffers import DType
+from leadout.weights.checkpoint import open_checkpoint
+
+Parts = Literal["history", "network", "both"]
+
+_CONVERSIONS = (DType.Q8_0, DType.F16, DType.F32)
+
+
+class Model:
+    def __init__(self, source: str | Path, *, weights: str | None = None, threads: int | None = None) -> None:
+        """`source` is a hub id, a safetensors folder or a GGUF file.
+
+        `weights` (q8_0, f16 or f32) converts the matrices at load; otherwise they keep their stored type.
+        """
+        if weights is not None and weights.lower() not in _CONVERSIONS:
+            raise OptionError(f"weights must be {', '.join(_CONVERSIONS)} or left out, not {weights!r}")
+        self.weights = DType(weights.lower()) if weights else None
+        self.processor = open_processor(threads)
+        self.checkpoint = open_checkpoint(source)
+        self.target = NativeTarget(self.checkpoint, self.processor, self.weights)
+
+    @cached_property
+    def _costs(self) -> CostCurve:
+        return CostCurve.probe(self.target)
+
+    def engine(self, *, batch: int = 1, drafting: bool = False, observer: Observer | None = None) -> Engine:
+        """Engines share one probe of the costs, which only those that are `drafting` need."""
+        costs = self._costs if drafting else None
+        return Engine(self.target, self.checkpoint.tokenizer, batch=batch, observer=observer, costs=costs)
+
+    def requests(self, prompts: Iterable[Prompt], sampling: Sampling, *, raw: bool = False) -> list[Request]:
+        """Encode and check them all, so that a bad prompt is refused before any work is done."""
+        requests = [Request(self._encode(prompt, raw), sampling, prompt.origin) for prompt in prompts]
+        for request in requests:
+            check_request(request, self.target)
+        return requests
+
+    def drafter(self, choice: str | Path) -> Drafter | None:
+        """A fresh drafter: `none`, `history`, or the path of a bundle."""
+        if choice == "none":
+            return None
+        if choice == "history":
+            return Mixture(History())
+        return self.drafter_from(read_bundle(Path(choice)))
+
+    def drafter_from(self, bundle: Bundle, parts: Parts = "both") -> Drafter:
+        bundle.require_fit(self.checkpoint.fit)
+        files = bundle.files
+        history = network = scorer = None
+        if parts != "history":
+            network = self.network(DSparkWeights.from_files(files))
+        if parts != "network":
+            stored = files.get(HISTORY_FILE)
+            history = History.from_bytes(stored, self.target.vocab) if stored else History()
+            scorer = Scorer.from_bytes(files[SCORER_FILE]) if SCORER_FILE in files else None
+        return Mixture(history, network, scorer)
+
+    def network(self, weights: DSparkWeights) -> DSpark:
+        config, fit = weights.config, self.checkpoint.fit
+        if (config.hidden, config.vocab) != (fit.hidden, fit.vocab) or config.tap_layers[-1] >= fit.layers:
+            raise BundleError("the drafter's width, vocabulary or tap layers do not fit this model")
+        return DSpark(weights, self.processor, self.target.embed)
+
+    def tap_layers(self, wanted: Iterable[int]) -> tuple[int, ...]:
+        layers, depth = tuple(sorted(set(wanted))), self.checkpoint.architecture.layers
+        if layers[0] < 0 or layers[-1] >= depth:
+            raise OptionError(f"this model's layers are 0 to {depth - 1}, so it has no taps {layers}")
+        return layers
+
+    def _encode(self, prompt: Prompt, raw: bool) -> tuple[int, ...]:
+        tokenizer = self.checkpoint.tokenizer
+        try:
+            if len(prompt.messages) == 1 and (raw or not tokenizer.has_chat_template):
+                return tuple(tokenizer.encode(prompt.messages[0].content))
+            if raw:
+                raise PromptError("raw text cannot have several messages or a system prompt")
+            return tuple(tokenizer.encode_chat(prompt.as_dicts()))
+        except PromptError as error:
+            raise PromptError(f"{prompt.origin}: {error}") from error

@@ -1,0 +1,67 @@
+"""From shards to a bundle: the network, the history, and the scorer that mixes them."""
+
+from pathlib import Path
+
+from leadout.bundles import read_bundle, write_bundle
+from leadout.captures import ShardSet
+from leadout.drafters.dspark_weights import DSparkWeights
+from leadout.drafters.history import HISTORY_FILE, History
+from leadout.drafters.scorer import SCORER_FILE
+from leadout.model import Model
+from leadout.outputs import require_vacant
+from leadout.progress import OnProgress, Progress, silent
+from leadout.training.mixture import fit_scorer
+from leadout.training.trainer import Trained, train_dspark
+
+_MIXTURE_SHARE = 0.05
+_MIXTURE_SECONDS = 25.0
+
+
+def train_bundle(
+    model: Model,
+    shards: ShardSet,
+    out: Path,
+    *,
+    seconds: float,
+    seed: int = 0,
+    start: Path | None = None,
+    state_path: Path | None = None,
+    on_progress: OnProgress = silent,
+) -> Trained:
+    require_vacant(out)
+    history, first_weights = History(), None
+    if start:
+        earlier = read_bundle(start)
+        earlier.require_fit(model.checkpoint.fit)
+        first_weights = DSparkWeights.from_files(earlier.files)
+        if HISTORY_FILE in earlier.files:
+            history = History.from_bytes(earlier.files[HISTORY_FILE], model.target.vocab)
+
+    mixture_seconds = min(_MIXTURE_SHARE * seconds, _MIXTURE_SECONDS)
+    trained = train_dspark(
+        shards,
+        model.checkpoint,
+        seconds=seconds - mixture_seconds,
+        threads=model.processor.threads,
+        seed=seed,
+        start=first_weights,
+        state_path=state_path,
+        on_progress=on_progress,
+    )
+
+    on_progress(Progress("mix", 0.0))
+    for sequence in shards.split("train"):
+        history.add(sequence.tokens, sequence.gen_start)
+    dev = shards.split("dev")
+    scorer = fit_scorer(
+        dev, history, model.network(trained.weights), seconds=0.6 * mixture_seconds, seed=seed
+    )
+    for sequence in dev:
+        history.add(sequence.tokens, sequence.gen_start)
+
+    files = {**trained.weights.to_files(), HISTORY_FILE: history.to_bytes()}
+    if scorer:
+        files[SCORER_FILE] = scorer.to_bytes()
+    write_bundle(out, files, model.checkpoint.identity, {"training_steps": str(trained.steps)})
+    on_progress(Progress("mix", 1.0))
+    return trained
