@@ -88,5 +88,7 @@ def _quantize(taps: Floats) -> tuple[NDArray[np.float16], Floats]:
     scales = exact.astype(np.float16)
     # Rounded up, so that no value exceeds 127 steps, and never to zero, so that it divides.
     scales.view(np.uint16)[...] += (scales < exact) | (scales == 0)
-    steps = blocks / scales.astype(np.float32)[..., None]
+    # Reusing the one large temporary spares the page faults, which cost more than the arithmetic.
+    steps: Floats = magnitudes.view(np.float32).reshape(blocks.shape)
+    np.divide(blocks, scales.astype(np.float32)[..., None], out=steps)
     return scales, np.rint(steps, out=steps)
