@@ -8,7 +8,7 @@ constexpr float kHidden = -__builtin_inff();
 
 // e^x for x <= 0, to about one part in 10^7. Exactly 0 below -60, which keeps denormals away.
 INLINE Floats exponential(Floats x) {
-  const Floats bounded = larger(x, splat(-61));
+  const Floats bounded = larger(splat(-61), x);  // In this order a NaN survives.
   const Ints power = nearest(bounded * 1.44269504f);
   const Floats whole = to_floats(power);
   const Floats rest =
@@ -16,7 +16,7 @@ INLINE Floats exponential(Floats x) {
   constexpr float kTerms[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
   Floats series = splat(1 / 5040.0f);
   UNROLL for (const float term : kTerms) series = multiply_add(series, rest, splat(term));
-  return x < -60.0f ? Floats{} : (Floats)((Words)series + ((Words)power << 23));
+  return x < -60.0f ? Floats{} : series * (Floats)(((Words)power + 127u) << 23);
 }
 
 // The vector at x[i], padded past x[n - 1].

@@ -24,7 +24,7 @@ class Budget:
     def __init__(self, costs: CostCurve) -> None:
         self._costs = costs
         self._promised = self._accepted = 2.0
-        # Recent drafted steps: their seconds, and what plain decoding would have needed for their tokens.
+        # Recent drafted steps: what they took and what their tokens were worth, both in plain steps.
         self._spent = self._worth = 0.0
         self._rest = 0
         self._next_rest = 1
@@ -74,8 +74,9 @@ class Budget:
         # A drafter's first call after a rest catches up on the text; it would not cost that every time.
         drafting_seconds = min(drafting_seconds, plain if self._warm else plain / 10)
         self._warm = True
-        self._spent = self._spent * _MEMORY + self._costs.seconds(requests + len(guesses)) + drafting_seconds
-        self._worth = self._worth * _MEMORY + plain * (1 + accepted / requests)
+        seconds = self._costs.seconds(requests + len(guesses)) + drafting_seconds
+        self._spent = self._spent * _MEMORY + seconds / plain
+        self._worth = self._worth * _MEMORY + 1 + accepted / requests
         if self._worth > self._spent:
             self._next_rest = 1
         elif not accepted:

@@ -1,0 +1,112 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leadout import Sampling
+from leadout.decoding.protocols import ROOT
+from leadout.drafters.history import History
+from leadout.drafters.mixture import Mixture
+from leadout.drafters.tensor_file import pack_tensors
+from leadout.errors import BundleError
+from leadout.kernels import gumbel
+
+NOTHING = np.empty(0, np.int32)
+texts = st.lists(st.integers(0, 11), min_size=1, max_size=60)
+
+
+def history_of(*replies, contexts=4096):
+    history = History(contexts)
+    for reply in replies:
+        history.add(np.int32(reply), 0)
+    return history
+
+
+def likeliest(history, text):
+    tokens, evidence = history.candidates(np.int32(text), NOTHING, 6)
+    return dict(zip(tokens.tolist(), evidence[:, 0].tolist(), strict=True))
+
+
+def guesses(history, prompt, count, **sampling):
+    drafter = Mixture(history)
+    drafter.start(0, prompt, Sampling(**sampling))
+    return list(itertools.islice(drafter.propose([0])[0], count))
+
+
+def test_it_copies_from_the_requests_own_text():
+    chain = guesses(history_of(), [*range(20, 40), 99, 20, 21, 22, 23], 4)
+    assert [(guess.token, guess.parent) for guess in chain] == [(24, ROOT), (25, 0), (26, 1), (27, 2)]
+
+
+def test_a_longer_context_outweighs_a_commoner_short_one():
+    history = history_of(*[[9, 3, 7]] * 5, *[[1, 2, 3, 4]] * 2)
+    assert next(iter(likeliest(history, [1, 2, 3]))) == 4
+    assert next(iter(likeliest(history, [8, 3]))) == 7
+
+
+def test_it_learns_replies_and_not_prompts():
+    history = history_of()
+    drafter = Mixture(history)
+    drafter.start(0, [50, 51, 52, 1, 1, 1, 1], Sampling())
+    drafter.advance(0, NOTHING, [60, 61, 62])
+    drafter.finish(0)
+    for known in (history, History.from_bytes(history.to_bytes(), vocab=100)):
+        assert (list(likeliest(known, [60])), list(likeliest(known, [50]))) == ([61], [])
+
+
+def test_a_full_table_keeps_what_is_common_and_still_learns():
+    history = history_of(*[[1, 2, 3]] * 20, contexts=512)
+    history.add(np.random.default_rng(0).integers(100, 50_000, 5000, dtype=np.int32), 0)
+    history.add(np.int32([7, 8]), 0)
+    assert (list(likeliest(history, [1, 2])), list(likeliest(history, [7]))) == ([3], [8])
+
+
+def test_new_habits_displace_old_ones():
+    history = history_of(*[[1, old] for old in range(10, 16)] * 3, *[[1, 99]] * 20, *[[5, 6]] * 5000)
+    assert next(iter(likeliest(history, [1]))) == 99
+    assert 0.99 < likeliest(history, [5])[6] <= 1
+
+
+def test_stored_replies_are_capped(monkeypatch):
+    monkeypatch.setattr("leadout.drafters.history.MAX_STORED_TOKENS", 5)
+    stored = History.from_bytes(history_of([1, 2, 3], [4, 5, 6]).to_bytes(), vocab=10)
+    assert (list(likeliest(stored, [1])), list(likeliest(stored, [4]))) == ([], [5])
+
+
+def test_the_samplers_noise_decides_between_equals():
+    history = history_of(*[[1, 2], [1, 3]] * 10)
+    for seed in range(10):
+        winner = 2 + gumbel(seed, 1, np.int32([2, 3])).argmax()
+        assert guesses(history, [1], 1, temperature=1, seed=seed)[0].token == winner
+
+
+@given(st.lists(texts, max_size=5), texts)
+def test_trees_are_well_formed_and_best_first(replies, prompt):
+    tree = guesses(history_of(*replies, contexts=64), prompt, 25)
+    chances = [guess.chance for guess in tree]
+    assert chances == sorted(chances, reverse=True)
+    assert len({(guess.parent, guess.token) for guess in tree}) == len(tree)
+    for node, reach in [(ROOT, 1.0), *enumerate(chances)]:
+        children = [index for index, guess in enumerate(tree) if guess.parent == node]
+        assert all(child > node for child in children)
+        assert sum(chances[child] for child in children) <= reach + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"junk", "malformed"),
+        (pack_tensors({"tokens": np.int32([1])}), "lacks the int32 tensor spans"),
+        (pack_tensors({"tokens": np.int32([1]), "spans": np.int32([[2, 0]])}), "do not add up"),
+        (
+            pack_tensors({"tokens": np.int32([10]), "spans": np.int32([[1, 0]])}),
+            "outside the model's vocabulary",
+        ),
+    ],
+    ids=["junk", "missing", "spans", "vocabulary"],
+)
+def test_a_damaged_file_is_refused(content, cause):
+    with pytest.raises(BundleError, match=cause):
+        History.from_bytes(content, vocab=10)

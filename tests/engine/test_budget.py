@@ -1,0 +1,80 @@
+"""The budget on a simulated machine, so that no test reads a clock."""
+
+import random
+
+import pytest
+
+from leadout.decoding.protocols import Guess
+from leadout.engine.budget import Budget
+from leadout.engine.costs import CostCurve
+
+
+def machine(rows):
+    """Bound by memory up to five rows, and by arithmetic beyond."""
+    return max(0.015 + 0.0002 * rows, 0.0032 * rows)
+
+
+def curve():
+    return CostCurve({rows: machine(rows) for rows in (1, 2, 4, 6, 8, 12, 20)})
+
+
+def offer(claimed):
+    return (Guess(0, depth - 1, claimed ** (depth + 1), "history") for depth in range(100))
+
+
+def simulate(budget, *, requests, claimed, real, steps=1500, drafting_seconds=0.001):
+    """The speed against plain decoding."""
+    generator, tokens, seconds = random.Random(0), 0, 0.0
+    for _ in range(steps):
+        rows, accepted = requests, 0
+        if budget.wants_drafts(requests):
+            drafts = budget.choose([offer(claimed) for _ in range(requests)], requests)
+            for draft in drafts:
+                rows += len(draft)
+                accepted += next((i for i in range(len(draft)) if generator.random() > real), len(draft))
+            budget.record_drafts(drafts, accepted, requests, drafting_seconds * requests)
+            seconds += drafting_seconds * requests
+        budget.record_pass(rows, machine(rows))
+        tokens, seconds = tokens + requests + accepted, seconds + machine(rows)
+    return tokens / seconds / (requests / machine(requests))
+
+
+@pytest.mark.parametrize("skill", [0.5, 0.8, 0.95])
+def test_it_finds_nearly_the_best_draft_length(skill):
+    best = max(
+        sum(skill**i for i in range(rows)) / (machine(rows) + 0.001) * machine(1) for rows in range(1, 40)
+    )
+    assert simulate(Budget(curve()), requests=1, claimed=skill, real=skill) > 0.94 * best
+
+
+def test_a_confident_but_useless_drafter_costs_almost_nothing():
+    assert simulate(Budget(curve()), requests=1, claimed=0.95, real=0.0, drafting_seconds=0.004) > 0.98
+
+
+def test_drafting_yields_to_load_and_returns_after_it():
+    budget = Budget(curve())
+    speeds = [simulate(budget, requests=n, claimed=0.8, real=0.8) for n in (1, 2, 16, 64, 1)]
+    assert min(speeds) > 0.98
+    assert speeds[1] > 1.3
+    assert min(speeds[0], speeds[-1]) > 2.5
+
+
+def test_drafting_returns_when_the_drafter_gets_better():
+    budget = Budget(curve())
+    simulate(budget, requests=1, claimed=0.8, real=0.0)
+    assert simulate(budget, requests=1, claimed=0.8, real=0.8) > 2.3
+
+
+def test_the_likeliest_guesses_win_across_requests():
+    sure, unsure = Budget(curve()).choose([offer(0.9), offer(0.2)], 2)
+    assert len(sure) >= 3
+    assert not unsure
+
+
+def test_costs_follow_the_real_passes():
+    costs = curve()
+    for rows in [1, 5, 9] * 60:
+        costs.observe(rows, machine(rows) + 0.002 + 0.001 * rows)
+    assert costs.seconds(12) == pytest.approx(machine(12) + 0.014, rel=0.05)
+    costs.observe(5, 10.0)
+    assert costs.seconds(12) == pytest.approx(machine(12) + 0.014, rel=0.05)
