@@ -4,6 +4,7 @@
 """
 
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +18,9 @@ from leadout.weights.stored import StoredTensor
 
 MAX_HEADER_BYTES = 1 << 27
 MAX_ITEMS = 1 << 22
+"""In all the lists of one header together."""
+MAX_ENTRIES = 1 << 17
+"""Tensors, and likewise keys."""
 
 _Kind = gguf.GGUFValueType
 _NUMBERS: dict[int, str] = {
@@ -42,11 +46,68 @@ class GgufHeader:
     """Labelled with their GGUF names."""
 
 
-def read_gguf_header(path: Path) -> GgufHeader:
+@dataclass(frozen=True)
+class TableEntry:
+    name: str
+    type_id: int
+    dimensions: tuple[int, ...]
+    """In GGUF's order, the fastest first."""
+    offset: int
+    """From the start of the data."""
+
+
+@dataclass(frozen=True)
+class GgufTable:
+    """A header as the file states it, whatever its tensors' types and ranks."""
+
+    path: Path
+    size: int
+    version: int
+    metadata: dict[str, object]
+    key_places: list[tuple[str, range]]
+    """The bytes of each key with its type and value, in the file's order."""
+    entries: list[TableEntry]
+    alignment: int
+    data_start: int
+
+    def check_bounds(self, sizes: Iterable[int]) -> None:
+        """Given each entry's size, refuse tensors that overlap or pass the end of the file."""
+        end = 0
+        for offset, size, name in sorted(
+            (entry.offset, size, entry.name) for entry, size in zip(self.entries, sizes, strict=True)
+        ):
+            if offset < end:
+                raise damaged(self.path, f"{name} overlaps another tensor")
+            end = offset + size
+            if self.data_start + end > self.size:
+                raise damaged(self.path, f"it ends before {name} does")
+
+
+def damaged(path: Path, detail: str) -> ModelError:
+    return ModelError(f"{path} is truncated or damaged: {detail}")
+
+
+def read_gguf_table(path: Path) -> GgufTable:
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise ModelError(f"{path} is not a GGUF file; a safetensors model is named by its folder")
-        return _Parser(path, file).header()
+        return _Parser(path, file).table()
+
+
+def read_gguf_header(path: Path) -> GgufHeader:
+    """The header of a file whose tensors are all vectors and matrices of types that the engine runs."""
+    table = read_gguf_table(path)
+    tensors = [_stored(table, entry) for entry in table.entries]
+    table.check_bounds(t.dtype.stored_bytes(f"{path}: {t.label}", t.shape) for t in tensors)
+    return GgufHeader(table.metadata, sorted(tensors, key=lambda tensor: tensor.offset))
+
+
+def _stored(table: GgufTable, entry: TableEntry) -> StoredTensor:
+    if (type_name := _GGML_NAMES.get(entry.type_id, f"type {entry.type_id}")) not in DType.__members__:
+        supported = ", ".join(DType.__members__)
+        raise ModelError(f"{table.path}: {entry.name!r:.80} is {type_name}; only {supported} are supported")
+    start = table.data_start + entry.offset
+    return StoredTensor(entry.name, table.path, start, DType[type_name], entry.dimensions[::-1])
 
 
 class _Parser:
@@ -55,43 +116,36 @@ class _Parser:
         self._file = file
         self._size = path.stat().st_size
         self._position = file.tell()
+        self._items_read = 0
 
-    def header(self) -> GgufHeader:
+    def table(self) -> GgufTable:
         if (version := self._integer(4)) not in (2, 3):
             raise ModelError(f"{self._path} has GGUF version {version}; only little-endian 2 and 3 are read")
-        tensor_count, key_count = self._count(), self._count()
-        metadata = {self._string(): self._value() for _ in range(key_count)}
+        tensor_count, key_count = self._count(MAX_ENTRIES), self._count(MAX_ENTRIES)
+        metadata, places = {}, []
+        for _ in range(key_count):
+            start, key = self._position, self._string()
+            metadata[key] = self._value()
+            places.append((key, range(start, self._position)))
         entries = [self._tensor_entry() for _ in range(tensor_count)]
 
         alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1:
             raise self._damaged("its alignment is not a positive integer")
-        start = end = self._position + -self._position % alignment
-        tensors = []
-        for offset, name, dtype, shape in sorted(entries):
-            tensors.append(StoredTensor(name, self._path, start + offset, dtype, shape))
-            if start + offset < end:
-                raise self._damaged(f"{name} overlaps another tensor")
-            end = start + offset + dtype.stored_bytes(f"{self._path}: {name}", shape)
-            if end > self._size:
-                raise self._damaged(f"it ends before {name} does")
-        return GgufHeader(metadata, tensors)
+        data_start = self._position + -self._position % alignment
+        return GgufTable(self._path, self._size, version, metadata, places, entries, alignment, data_start)
 
-    def _tensor_entry(self) -> tuple[int, str, DType, tuple[int, ...]]:
+    def _tensor_entry(self) -> TableEntry:
         name = self._string()
-        if (dimensions := self._integer(4)) > 4:
-            raise self._damaged(f"a tensor has {dimensions} dimensions")
-        shape = tuple(self._integer(8) for _ in range(dimensions))[::-1]
-        kind = self._integer(4)
-        if (type_name := _GGML_NAMES.get(kind, f"type {kind}")) not in DType.__members__:
-            supported = ", ".join(DType.__members__)
-            raise ModelError(f"{self._path}: {name!r:.80} is {type_name}; only {supported} are supported")
-        return self._integer(8), name, DType[type_name], shape
+        if (rank := self._integer(4)) > 4:
+            raise self._damaged(f"a tensor has {rank} dimensions")
+        dimensions = tuple(self._integer(8) for _ in range(rank))
+        return TableEntry(name, self._integer(4), dimensions, self._integer(8))
 
     def _value(self) -> object:
         kind = self._integer(4)
         if kind == _Kind.ARRAY:
-            return self._items(self._integer(4), self._count())
+            return self._items(self._integer(4), self._count(MAX_ITEMS))
         (value,) = self._items(kind, 1)
         # The shortest decimal with these bits is the number that config.json had.
         return float(str(np.float32(str(value)))) if kind == _Kind.FLOAT32 else value
@@ -107,9 +161,12 @@ class _Parser:
     def _string(self) -> str:
         return self._take(self._integer(8)).decode(errors="replace")
 
-    def _count(self) -> int:
-        if (count := self._integer(8)) > MAX_ITEMS:
-            raise self._damaged(f"it lists {count} items, and at most {MAX_ITEMS} are read")
+    def _count(self, limit: int) -> int:
+        if (count := self._integer(8)) > limit:
+            raise self._damaged(f"it lists {count} items, and at most {limit} are read")
+        self._items_read += count
+        if self._items_read > MAX_ITEMS:
+            raise self._damaged(f"its lists hold {self._items_read} items, and at most {MAX_ITEMS} are read")
         return count
 
     def _integer(self, size: int) -> int:
@@ -124,4 +181,4 @@ class _Parser:
         return self._file.read(size)
 
     def _damaged(self, detail: str) -> ModelError:
-        return ModelError(f"{self._path} is truncated or damaged: {detail}")
+        return damaged(self._path, detail)

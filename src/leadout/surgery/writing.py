@@ -1,0 +1,111 @@
+"""Writes planned GGUF files beside their places, reads them back, and only then renames them."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from leadout.errors import ModelError, OutputError
+from leadout.outputs import require_vacant, writing
+from leadout.progress import OnProgress
+from leadout.surgery.files import part_paths, read_part
+from leadout.surgery.layout import Layout
+from leadout.surgery.spans import Span, hash_all, tracked
+
+
+class StaleDigestError(ModelError):
+    """A source does not have the hash that the caller expected of it."""
+
+    def __init__(self, source: Span) -> None:
+        super().__init__(f"{source.path} changed while it was being read")
+        self.source = source
+
+
+def vacant_paths(out: Path, parts: int) -> list[Path]:
+    paths = part_paths(out, parts)
+    with writing(out):
+        for path in (out, *paths):
+            if path.is_dir():
+                raise OutputError(f"{path} is a folder; name a new file")
+            require_vacant(path)
+    return paths
+
+
+def require_room(folder: Path, size: int, out: Path) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OutputError(f"cannot write {out}: it needs {size:,} bytes, and {free:,} are free")
+
+
+def write_model(
+    out: Path, layouts: Sequence[Layout], digests: Mapping[Span, str], on_progress: OnProgress
+) -> list[Path]:
+    """Write a file per layout. `digests` holds known hashes of sources, which are then not hashed again."""
+    with _drafts(out, len(layouts)) as drafts, ThreadPoolExecutor(1) as disk:
+        require_room(drafts[0].parent, sum(layout.size for layout in layouts), out)
+        copies = []
+        for draft, layout in zip(drafts, layouts, strict=True):
+            copies += [(source, Span(draft, start, source.size)) for start, source in layout.copies]
+            with draft.open("xb") as file:
+                file.write(layout.header)
+                file.truncate(layout.size)
+        sources = tracked([source for source, _ in copies], "write", on_progress)
+        syncs: list[Future[None]] = []
+        for source, (_, copy) in zip(sources, copies, strict=True):
+            with copy.path.open("r+b") as file:
+                file.seek(copy.start)
+                source.copy_to(file)
+            # The disk is the slowest part, so it starts at once and works on while the processor hashes.
+            if not syncs or syncs[-1].done():
+                syncs.append(disk.submit(sync, copy.path))
+        syncs += [disk.submit(sync, draft) for draft in drafts]
+        verify_copies(copies, digests, out, on_progress)
+        for draft, layout in zip(drafts, layouts, strict=True):
+            _verify_header(draft, layout, out)
+        for pending in syncs:
+            pending.result()
+    return part_paths(out, len(layouts))
+
+
+def verify_copies(
+    copies: Sequence[tuple[Span, Span]], digests: Mapping[Span, str], out: Path, on_progress: OnProgress
+) -> dict[Span, str]:
+    """Compare each (source, copy) by hash, and return the hashes of the sources."""
+    spans = [span for pair in copies for span in pair if span not in digests]
+    found = {**digests, **hash_all(spans, "verify", on_progress)}
+    for source, copy in copies:
+        if found[copy] != found[source]:
+            if source.sha256() != found[source]:
+                raise StaleDigestError(source)
+            raise OutputError(f"cannot write {out}: what was read back differs from {source.path}")
+    return {source: found[source] for source, _ in copies}
+
+
+def sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _verify_header(draft: Path, layout: Layout, out: Path) -> None:
+    """The new table must lead to the very bytes that were hashed."""
+    planned = tuple(replace(t, data=Span(draft, start, t.data.size)) for start, t in layout.tensors)
+    if Span(draft, 0, len(layout.header)).read() != layout.header or read_part(draft).tensors != planned:
+        raise OutputError(f"cannot write {out}: the header that was read back is not the one planned")
+
+
+@contextmanager
+def _drafts(out: Path, parts: int) -> Iterator[list[Path]]:
+    """Yield paths to fill, which all take their places or none does."""
+    vacant_paths(out, parts)
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as folder:
+            drafts = [Path(folder, str(number)) for number in range(parts)]
+            yield drafts
+            with ExitStack() as undo:
+                for draft, path in zip(drafts, vacant_paths(out, parts), strict=True):
+                    undo.callback(draft.rename(path).unlink)
+                undo.pop_all()
