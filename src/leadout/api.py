@@ -1,17 +1,19 @@
 """The jobs of the command line, as functions. Those that train import torch only when called."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from leadout import captures
 from leadout.benchmark.job import run_benchmark
 from leadout.benchmark.results import Benchmark
-from leadout.captures import ShardSet, TapDtype
+from leadout.captures import ShardSet, TapDtype, Top20Tree
 from leadout.decoding.requests import Completion, Request, Sampling
 from leadout.errors import OptionError, PromptError
 from leadout.learning.capturing import Captured, capture_requests
+from leadout.learning.destination import Destination
 from leadout.learning.outcome import Learned
+from leadout.learning.replay import replay_conversations
 from leadout.model import Model
 from leadout.outputs import require_vacant
 from leadout.progress import OnProgress, silent
@@ -105,16 +107,35 @@ def capture(
     minutes: float | None = None,
     tap_layers: Sequence[int] | None = None,
     tap_dtype: TapDtype = "q8_0",
+    max_bytes: int | None = None,
+    resume: bool = False,
+    replay: bool = False,
     on_progress: OnProgress = silent,
 ) -> Captured:
-    """Answer each prompt once, or as many as `minutes` allow, and store what a trainer needs."""
+    """Answer each prompt once, or as many as `minutes` allow, and store what a trainer needs.
+
+    `replay` reads the replies that the prompts hold instead. `max_bytes` defaults to 40% of the free disk.
+    """
+    seconds = math.inf if minutes is None else _seconds(minutes)
+    if replay:
+        return replay_conversations(
+            model,
+            [prompt for prompt in prompts if isinstance(prompt, Prompt)],
+            Destination(Path(out), resume, tap_layers, tap_dtype, max_bytes),
+            sampling=sampling,
+            raw=raw,
+            seconds=seconds,
+            on_progress=on_progress,
+        )
     return capture_requests(
         model,
         _requests(model, prompts, sampling, raw),
         Path(out),
-        seconds=math.inf if minutes is None else _seconds(minutes),
+        seconds=seconds,
+        resume=resume,
         tap_layers=tap_layers,
         tap_dtype=tap_dtype,
+        max_bytes=max_bytes,
         on_progress=on_progress,
     )
 
@@ -124,11 +145,20 @@ def assemble(
     out: str | Path,
     *,
     quarantine_named_errors: bool = False,
+    assembly_root: str | Path | None = None,
+    path_map: Mapping[str, str | Path] | None = None,
+    top20: Top20Tree | None = None,
     on_progress: OnProgress = silent,
 ) -> ShardSet:
-    """Verify a capture and write it as training shards."""
+    """Verify a capture, a frozen copy, or a d2 tree with its `top20` tree, and write training shards."""
     return captures.assemble(
-        capture, out, quarantine_named_errors=quarantine_named_errors, on_progress=on_progress
+        capture,
+        out,
+        quarantine_named_errors=quarantine_named_errors,
+        assembly_root=assembly_root,
+        path_map=path_map,
+        top20=top20,
+        on_progress=on_progress,
     )
 
 

@@ -19,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout.captures import assemble, assembly, open_shards
+from leadout.captures.splits import dev_prompts
 from leadout.errors import CaptureError, OptionError, OutputError
 
 SEQUENCE_FILES = ["CAPTURE.json", "TOKENS.json", "ids.bin", "ledger.jsonl", "taps.bin", "top20.safetensors"]
@@ -90,12 +91,12 @@ def test_damage_to_shards_is_refused(pristine, tmp_path_factory, which, kind, wh
         ("TOKENS.json", {"prompt_ids": [1, 8, 15, 22, 100]}, "outside the vocabulary"),
         ("TOKENS.json", {"gen_ids": [36, 43, 50, 57, 64, 72]}, "top-20 row 5"),
         ("TOKENS.json", {"gen_ids": [36, 43, 50]}, "disagrees"),
-        ("ledger.jsonl", {"first": 1}, "position 1 in place of 0"),
+        ("ledger.jsonl", {"first": 1}, "number of rows"),
         ("ledger.jsonl", {"first": False}, "valid integer"),
         ("ledger.jsonl", {"rows": 9}, "number of rows"),
         ("ledger.jsonl", {"prompt_length": 4}, "another sequence"),
         ("ledger.jsonl", {"zero_rows": 1}, "all zero"),
-        ("ledger.jsonl", {"seg": 1}, "resumed segments"),
+        ("ledger.jsonl", {"dup_rows": 1}, "miscounts"),
         ("ledger.jsonl", {"sha256_taps": "0" * 64}, "hash of the batch"),
     ],
 )
@@ -177,14 +178,14 @@ def test_many_shards_hold_each_sequence_once_and_split_by_prompt(tmp_path, monke
 @given(st.sets(st.integers(), min_size=1, max_size=30), st.floats(0.001, 0.999))
 def test_neither_split_is_empty_given_two_prompts(prompts, fraction):
     hashes = {sha256(str(prompt).encode()).hexdigest() for prompt in prompts}
-    dev = assembly.dev_prompts(hashes, fraction)
+    dev = dev_prompts(hashes, fraction)
     assert dev < hashes
     assert bool(dev) == (len(hashes) > 1)
 
 
 def test_a_prompt_keeps_its_split_as_the_capture_grows():
     hashes = [sha256(str(prompt).encode()).hexdigest() for prompt in range(2000)]
-    early, late = assembly.dev_prompts(set(hashes[:500]), 0.1), assembly.dev_prompts(set(hashes), 0.1)
+    early, late = dev_prompts(set(hashes[:500]), 0.1), dev_prompts(set(hashes), 0.1)
     assert early == late & set(hashes[:500])
     assert 160 < len(late) < 240
 

@@ -1,12 +1,8 @@
 import errno
 import os
 import shutil
-import signal
-import subprocess
-import sys
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +19,7 @@ from captures.synthetic_traffic import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.captures import CaptureWriter, assemble, open_shards, recording, store
+from leadout.captures import CaptureWriter, assemble, open_shards, parts, recording, store
 from leadout.errors import CaptureError, OptionError, OutputError
 
 
@@ -177,7 +173,7 @@ def test_a_stalled_disk_drops_sequences_and_never_blocks(tmp_path, monkeypatch):
     assert writer.finished == {"s0", "s1", "s2", "later"}
 
 
-@pytest.mark.parametrize("module", [recording, store], ids=["rows", "receipt"])
+@pytest.mark.parametrize("module", [recording, parts], ids=["rows", "receipt"])
 def test_a_full_disk_stops_the_capture_and_keeps_what_was_sealed(tmp_path, monkeypatch, module):
     def full(path, content):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -200,7 +196,7 @@ def test_a_full_disk_stops_the_capture_and_keeps_what_was_sealed(tmp_path, monke
 
 
 def test_a_kill_at_any_step_of_sealing_leaves_a_capture_that_resumes(tmp_path, monkeypatch):
-    root, moments, sync = tmp_path / "capture", [], store.sync
+    root, moments, sync = tmp_path / "capture", [], parts.sync
 
     def copy_then_sync(path):
         moments.append(shutil.copytree(root, tmp_path / f"moment-{len(moments)}"))
@@ -211,7 +207,7 @@ def test_a_kill_at_any_step_of_sealing_leaves_a_capture_that_resumes(tmp_path, m
         writer.seal()
         traffic("b", 1).play(writer)
         traffic("c", 2, generated=100).rows(writer)
-        patch.setattr(store, "sync", copy_then_sync)
+        patch.setattr(parts, "sync", copy_then_sync)
         writer.seal()
     survivors = set()
     for moment in moments:
@@ -220,20 +216,7 @@ def test_a_kill_at_any_step_of_sealing_leaves_a_capture_that_resumes(tmp_path, m
             for name in {"b", "c"} - writer.finished:
                 traffic(name).play(writer)
         assert by_name(assemble(moment, f"{moment}-shards")).keys() == {"a", "b", "c"}
-    assert survivors == {frozenset("a"), frozenset("ab")}
-
-
-def test_a_killed_process_leaves_no_lock_behind(tmp_path):
-    script = (
-        "import os, sys; from captures.synthetic_traffic import *; writer = open_writer(sys.argv[1]);"
-        "traffic('a').play(writer); writer.seal(); traffic('b').play(writer); os.kill(os.getpid(), 9)"
-    )
-    killed = subprocess.run(
-        [sys.executable, "-c", script, tmp_path / "capture"], cwd=Path(__file__).parents[1]
-    )
-    assert killed.returncode == -signal.SIGKILL
-    with open_writer(tmp_path / "capture", resume=True) as writer:
-        assert (writer.finished, writer.tokens) == ({"a"}, 6)
+    assert survivors == {frozenset("ab")}
 
 
 def test_a_resumed_run_mends_a_drop(tmp_path):

@@ -1,8 +1,28 @@
 """What the target computed while decoding: the writer, the verifying assembler and the shards."""
 
 from leadout.captures.assembly import assemble
+from leadout.captures.d2 import Top20Tree
+from leadout.captures.deletion import delete
+from leadout.captures.frozen import Frozen, freeze
+from leadout.captures.recovery import Recovered, recover
 from leadout.captures.rows import TapDtype
 from leadout.captures.shards import CapturedSequence, ShardSet, open_shards
+from leadout.captures.summary import Summary, summarise
 from leadout.captures.writer import CaptureWriter
 
-__all__ = ["CaptureWriter", "CapturedSequence", "ShardSet", "TapDtype", "assemble", "open_shards"]
+__all__ = [
+    "CaptureWriter",
+    "CapturedSequence",
+    "Frozen",
+    "Recovered",
+    "ShardSet",
+    "Summary",
+    "TapDtype",
+    "Top20Tree",
+    "assemble",
+    "delete",
+    "freeze",
+    "open_shards",
+    "recover",
+    "summarise",
+]

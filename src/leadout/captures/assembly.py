@@ -1,48 +1,30 @@
-"""From a capture's sealed parts to shards: list, split, verify, pack."""
+"""From a capture to shards: locate, list, split, verify, pack."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from contextlib import ExitStack
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from leadout.captures import shard_format as fmt
-from leadout.captures.capture_format import SequenceReceipt, Series, sealed_parts
+from leadout.captures.d2 import Top20Tree, is_d2, list_d2
 from leadout.captures.files import append, examining, sync
+from leadout.captures.frozen import CAPTURE_TREE, COPY_RECEIPT, check_copy
+from leadout.captures.listing import Entry, Listing, list_series
+from leadout.captures.parts import holding_parts
 from leadout.captures.records import sha256
+from leadout.captures.relocation import Relocation
 from leadout.captures.rows import Rows
 from leadout.captures.shard_writing import write_shard
 from leadout.captures.shards import ShardSet
-from leadout.captures.verification import (
-    StoredSequence,
-    read_part,
-    read_sequence,
-    read_series,
-    read_taps,
-    read_transcript,
-)
+from leadout.captures.splits import deal
+from leadout.captures.verification import StoredSequence, read_series, read_taps
 from leadout.errors import CaptureError, OptionError
 from leadout.outputs import new_folder, require_vacant
 from leadout.progress import OnProgress, Progress, silent
 
-MIN_GENERATED = 3
 SHARD_TAP_BYTES = 64 * 2**20
 """A longer sequence gets a shard to itself."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    folder: Path
-    receipt: SequenceReceipt
-    prompt_sha256: str
-
-
-@dataclass
-class _Listing:
-    entries: list[_Entry] = field(default_factory=list)
-    named_errors: dict[str, str] = field(default_factory=dict)
-    too_short: int = 0
 
 
 def assemble(
@@ -51,115 +33,114 @@ def assemble(
     *,
     quarantine_named_errors: bool = False,
     dev_fraction: float = 0.06,
+    assembly_root: str | Path | None = None,
+    path_map: Mapping[str, str | Path] | None = None,
+    top20: Top20Tree | None = None,
     on_progress: OnProgress = silent,
 ) -> ShardSet:
-    """Verify the parts that are sealed by now, and write them to the new folder `out`."""
+    """Verify the parts that are sealed by now, and write them to the new folder `out`.
+
+    `assembly_root` is the frozen copy that holds `capture`. `path_map` gives recorded paths new prefixes.
+    `top20` goes with a `d2.decode-capture.v1` tree.
+    """
     capture, out = Path(capture), Path(out)
     if not 0 < dev_fraction < 1:
         raise OptionError(f"dev_fraction must be above 0 and below 1, not {dev_fraction}")
     require_vacant(out)
     subject = f"cannot assemble the capture {capture}"
-    with examining(subject):
-        series = read_series(capture)
-        listing = _list(capture)
-        _require_usable(listing, quarantine_named_errors)
-    dev = dev_prompts({entry.prompt_sha256 for entry in listing.entries}, dev_fraction)
-    splits: dict[str, list[fmt.ShardFile]] = {"train": [], "dev": []}
-    done, total = 0, len(listing.entries)
-    with new_folder(out) as draft, ThreadPoolExecutor(max_workers=1) as syncer:
-        syncs = []
-        for split, shards in splits.items():
-            entries = [entry for entry in listing.entries if (entry.prompt_sha256 in dev) == (split == "dev")]
-            for group in _shard_groups(entries):
-                shards.append(_pack(draft, split, len(shards), group, series, subject))
-                syncs.append(syncer.submit(sync, draft / shards[-1].file))
-                done += len(group)
-                on_progress(Progress("assemble", done / total, f"{done} of {total} sequences"))
-        manifest = fmt.Manifest(
-            target=series.target,
-            tap_layers=series.tap_layers,
-            tap_dtype=series.tap_dtype,
-            created_utc=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-            splits={split: tuple(shards) for split, shards in splits.items()},
-            too_short=listing.too_short,
-            quarantined=listing.named_errors,
-        )
-        append(draft / fmt.MANIFEST, manifest.encode())
-        append(draft / fmt.CHECKSUMS, manifest.checksums(sha256(manifest.encode())))
-        for shard_sync in syncs:
-            shard_sync.result()
-        for path in draft.rglob("*"):
-            sync(path)
+    moves = {PurePath(old): Path(new).absolute() for old, new in (path_map or {}).items()}
+    with ExitStack() as held:
+        with examining(subject):
+            listing = _list(capture, Path(assembly_root) if assembly_root else None, moves, top20, held)
+            listing.require_usable(quarantine_named_errors)
+            splits = deal(listing.entries, dev_fraction)
+        with new_folder(out) as draft:
+            manifest = _write(draft, listing, splits, subject, on_progress)
     return ShardSet(out, manifest)
 
 
-def dev_prompts(prompt_hashes: Set[str], fraction: float) -> set[str]:
-    """By hash, so that a prompt keeps its split as the capture grows; but neither split stays empty."""
-    ranked = sorted(prompt_hashes)
-    count = sum(int(digest, 16) < fraction * 2**256 for digest in ranked)
-    return set(ranked[: min(max(count, 1), len(ranked) - 1)])
-
-
-def _list(capture: Path) -> _Listing:
-    listing = _Listing()
-    stored: set[str] = set()
-    for folder in sealed_parts(capture).values():
-        part = read_part(folder)
-        listing.named_errors |= part.named_errors
-        for name, receipt in part.sequences.items():
-            with examining(f"{folder.name}: sequence {name}"):
-                if name in stored:
-                    raise CaptureError("an earlier part holds it too")
-                transcript = read_transcript(folder / name, receipt)
-            stored.add(name)
-            # A resumed run has stored what an earlier one dropped.
-            listing.named_errors.pop(name, None)
-            if len(transcript.gen_ids) < MIN_GENERATED:
-                listing.too_short += 1
-            else:
-                listing.entries.append(_Entry(folder / name, receipt, transcript.prompt_sha256))
+def _list(
+    capture: Path, root: Path | None, moves: dict[PurePath, Path], top20: Top20Tree | None, held: ExitStack
+) -> Listing:
+    if (capture / COPY_RECEIPT).exists():
+        root, capture = root or capture, capture / CAPTURE_TREE
+    relocation, nonce, receipts = Relocation(moves), None, {}
+    if root:
+        copy, receipts[COPY_RECEIPT] = check_copy(root)
+        origins = {PurePath(origin): (root / tree).absolute() for origin, tree in copy.origins.items()}
+        relocation, nonce = Relocation(origins | moves, root), copy.nonce
+    capture = relocation.named(capture)
+    if root and capture != (root / CAPTURE_TREE).resolve():
+        raise CaptureError(f"{COPY_RECEIPT} vouches only for the capture in {root / CAPTURE_TREE}")
+    if is_d2(capture):
+        if top20 is None:
+            raise CaptureError("it is a d2.decode-capture.v1 tree, which needs --top20")
+        listing = list_d2(capture, top20, relocation, nonce)
+    else:
+        series = read_series(capture)
+        if top20:
+            raise CaptureError("it holds its own top-20 rows, so --top20 does not apply")
+        held.enter_context(holding_parts(capture))
+        listing = list_series(capture, series)
+        target = series.target.model_copy(update={"source": str(relocation.mapped(series.target.source))})
+        listing.tapping = series.model_copy(update={"target": target})
+    listing.receipts |= receipts
     return listing
 
 
-def _require_usable(listing: _Listing, quarantine: bool) -> None:
-    errors = listing.named_errors
-    dropped = (
-        f"{len(errors)} dropped (such as {min(errors)}: {errors[min(errors)]})" if errors else "0 dropped"
+def _write(
+    draft: Path, listing: Listing, splits: Mapping[str, list[Entry]], subject: str, on_progress: OnProgress
+) -> fmt.Manifest:
+    written: dict[str, list[fmt.ShardFile]] = {split: [] for split in splits}
+    done, total = 0, len(listing.entries)
+    with ThreadPoolExecutor(max_workers=1) as syncer:
+        syncs = []
+        for split, shards in written.items():
+            for group in _shard_groups(splits[split]):
+                shards.append(_pack(draft, split, len(shards), group, subject))
+                syncs.append(syncer.submit(sync, draft / shards[-1].file))
+                done += len(group)
+                on_progress(Progress("assemble", done / total, f"{done} of {total} sequences"))
+        for shard_sync in syncs:
+            shard_sync.result()
+    manifest = fmt.Manifest(
+        target=listing.tapping.target,
+        tap_layers=listing.tapping.tap_layers,
+        tap_dtype=listing.tapping.tap_dtype,
+        created_utc=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        splits={split: tuple(shards) for split, shards in written.items()},
+        too_short=listing.too_short,
+        quarantined=listing.named_errors,
+        receipts=listing.receipts,
     )
-    if not listing.entries:
-        raise CaptureError(
-            f"it has no usable sequence: {dropped}, "
-            f"and {listing.too_short} with fewer than {MIN_GENERATED} generated tokens"
-        )
-    if errors and not quarantine:
-        raise CaptureError(f"of its sequences, {dropped}; --quarantine-named-errors uses the others")
+    append(draft / fmt.MANIFEST, manifest.encode())
+    append(draft / fmt.CHECKSUMS, manifest.checksums(sha256(manifest.encode())))
+    for path in draft.rglob("*"):
+        sync(path)
+    return manifest
 
 
-def _shard_groups(entries: Sequence[_Entry]) -> Iterator[list[_Entry]]:
-    group: list[_Entry] = []
+def _shard_groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    group: list[Entry] = []
     size = 0
     for entry in entries:
-        if group and size + entry.receipt.taps_bytes > SHARD_TAP_BYTES:
+        if group and size + entry.taps_bytes > SHARD_TAP_BYTES:
             yield group
             group, size = [], 0
         group.append(entry)
-        size += entry.receipt.taps_bytes
+        size += entry.taps_bytes
     if group:
         yield group
 
 
-def _pack(
-    draft: Path, split: str, number: int, group: Sequence[_Entry], series: Series, subject: str
-) -> fmt.ShardFile:
-    def examining_sequence(folder: Path) -> AbstractContextManager[None]:
-        return examining(f"{subject}: {folder.parent.name}: sequence {folder.name}")
+def _pack(draft: Path, split: str, number: int, group: Sequence[Entry], subject: str) -> fmt.ShardFile:
+    def loaded(entry: Entry) -> StoredSequence:
+        with examining(f"{subject}: {entry.label}"):
+            return entry.load()
 
-    def verified_taps(sequence: StoredSequence) -> Rows:
-        with examining_sequence(sequence.folder):
+    def verified_taps(entry: Entry, sequence: StoredSequence) -> Rows:
+        with examining(f"{subject}: {entry.label}"):
             return read_taps(sequence)
 
-    sequences = []
-    for entry in group:
-        with examining_sequence(entry.folder):
-            sequences.append(read_sequence(entry.folder, entry.receipt, series))
-    return write_shard(draft, split, number, sequences, map(verified_taps, sequences))
+    sequences = list(map(loaded, group))
+    return write_shard(draft, split, number, sequences, map(verified_taps, group, sequences))

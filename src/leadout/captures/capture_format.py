@@ -14,7 +14,11 @@ from leadout.weights.identity import TargetIdentity
 SCHEMA: Final = "leadout.capture.v1"
 
 SERIES = "SERIES.json"
+RUNNING = "unsealed/running"
+FINISHED = "unsealed/finished"
+JOURNAL = "unsealed/RECEIPTS.jsonl"
 UNSEALED = "unsealed"
+REJECTED = "rejected"
 
 ERRORS = "ERRORS.jsonl"
 ERROR_COUNT = "ERROR_COUNT.json"
@@ -84,7 +88,7 @@ class Replacement(Record):
     seg: Count
 
 
-class LedgerLine(_Versioned):
+class Batch(Record):
     """One batch of consecutive rows."""
 
     seq: Name
@@ -103,6 +107,10 @@ class LedgerLine(_Versioned):
     sha256_ids: Sha256
 
 
+class LedgerLine(Batch, _Versioned):
+    pass
+
+
 class Transcript(_Versioned):
     """The tokens that were served."""
 
@@ -112,19 +120,23 @@ class Transcript(_Versioned):
     finish_reason: str
     temperature: float = Field(ge=0)
     source_docs: tuple[str, ...] = ()
+    origin: str = ""
 
     @property
     def prompt_sha256(self) -> str:
         return sha256(np.array(self.prompt_ids, "<i4").data)
 
 
-class SequenceReceipt(Record):
-    header_sha256: Sha256
+class RowsReceipt(Record):
     ledger_sha256: Sha256
-    tokens_sha256: Sha256
-    top20_sha256: Sha256
     taps_bytes: Count
     ids_bytes: Count
+
+
+class SequenceReceipt(RowsReceipt):
+    header_sha256: Sha256
+    tokens_sha256: Sha256
+    top20_sha256: Sha256
     generated: Count
 
 
@@ -137,14 +149,30 @@ class Flushed(_Versioned):
     errors: Count
     errors_sha256: Sha256
     sequences: dict[Name, SequenceReceipt]
+    deleted: tuple[Name, ...] = ()
 
 
-class ErrorLine(_Versioned):
+class JournalLine(_Versioned):
+    """Vouches for a finished sequence until its part is sealed."""
+
+    seq: Name
+    receipt: SequenceReceipt
+
+
+class ErrorReport(Record):
     error: str
     seq_ids: Annotated[tuple[Name, ...], Field(min_length=1)] | None
     """None for an error that casts doubt on the whole part."""
 
 
-class ErrorCount(_Versioned):
+class ErrorLine(ErrorReport, _Versioned):
+    pass
+
+
+class ErrorTotal(Record):
     errors: Count
     global_refusal: bool
+
+
+class ErrorCount(ErrorTotal, _Versioned):
+    pass

@@ -39,11 +39,15 @@ class DiskThread:
         self._thread = threading.Thread(target=self._work, name="leadout-capture", daemon=True)
         self._thread.start()
 
+    @property
+    def backlog(self) -> int:
+        return self._bytes_submitted - self._bytes_done
+
     def submit(self, sequence: str, run: Callable[[], None], cost: int = 0) -> None:
         """Never waits: a job that does not fit the queue drops its sequence."""
         if sequence in self.dropped:
             return
-        if self._bytes_submitted + cost - self._bytes_done > self._queue_bytes:
+        if self.backlog + cost > self._queue_bytes:
             self.drop(sequence, "the disk fell behind decoding and the queue was full")
         else:
             self._bytes_submitted += cost

@@ -1,9 +1,10 @@
 """Owner-only writes, and reads that follow no link and name the file that fails."""
 
+import hashlib
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from leadout.captures.records import sha256
@@ -12,6 +13,12 @@ from leadout.errors import CaptureError
 
 def append(path: Path, content: bytes | memoryview) -> None:
     with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+
+
+def overwrite(path: Path, offset: int, content: memoryview) -> None:
+    with path.open("r+b") as file:
+        file.seek(offset)
         file.write(content)
 
 
@@ -44,6 +51,27 @@ def read_hashed(path: Path, digest: str) -> bytes:
     if sha256(content) != digest:
         raise CaptureError(f"{path.name} has changed: it does not match its recorded hash")
     return content
+
+
+def hash_file(path: Path) -> str:
+    file_size(path)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def subfolders(folder: Path) -> set[str]:
+    """Links to folders do not count."""
+    return {entry.name for entry in folder.iterdir() if entry.is_dir() and not entry.is_symlink()}
+
+
+def bytes_under(folder: Path) -> int:
+    """Files that a running writer moves meanwhile are passed over."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(parent, name).lstat().st_size
+    return total
 
 
 @contextmanager

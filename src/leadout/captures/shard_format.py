@@ -30,6 +30,9 @@ class SequenceItem(Record):
     ledger_sha256: Sha256
     finish_reason: str
     temperature: float
+    origin: str = ""
+    top20_source: str | None = None
+    writer_sha256: Sha256 | None = None
 
 
 class Sidecar(_Versioned):
@@ -53,6 +56,8 @@ class Manifest(Tapping, _Versioned):
     splits: dict[str, tuple[ShardFile, ...]]
     too_short: Count
     quarantined: dict[Name, str]
+    receipts: dict[str, Sha256] = Field(default_factory=dict)
+    """The hashes of the copy's and the top-20 tree's receipts, where assembly checked those."""
 
     def checksums(self, own_sha256: str) -> bytes:
         """The content of SHA256SUMS, as `sha256sum --check` reads it."""

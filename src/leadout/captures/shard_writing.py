@@ -116,4 +116,7 @@ def _origin(sequence: StoredSequence) -> fmt.SequenceItem:
         ledger_sha256=sequence.receipt.ledger_sha256,
         finish_reason=sequence.transcript.finish_reason,
         temperature=sequence.transcript.temperature,
+        origin=sequence.transcript.origin,
+        top20_source=sequence.top20_source,
+        writer_sha256=sequence.writer_sha256,
     )

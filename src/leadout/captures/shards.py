@@ -1,6 +1,5 @@
 """Reading shards. Arrays stay on disk until a sequence is asked for."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from leadout.captures import shard_format as fmt
-from leadout.captures.files import examining, file_size, read, read_hashed
+from leadout.captures.capture_format import TapsSource
+from leadout.captures.files import examining, hash_file, read, read_hashed
 from leadout.captures.records import sha256
 from leadout.captures.rows import RowFormat
 from leadout.decoding.protocols import Floats
@@ -27,6 +27,7 @@ class _Place(NamedTuple):
     row_format: RowFormat
     name: str
     temperature: float
+    taps_source: TapsSource
     tok_off: int
     length: int
     gen_start: int
@@ -45,6 +46,7 @@ class CapturedSequence:
     gen_start: int
     first_row: int
     temperature: float
+    taps_source: TapsSource
     top_ids: NDArray[np.int32]
     """[L - gen_start, 20]. Row j describes position gen_start + j."""
     top_logprobs: Floats
@@ -81,6 +83,7 @@ class _Split(Sequence[CapturedSequence]):
                 gen_start=place.gen_start,
                 first_row=place.first_row,
                 temperature=place.temperature,
+                taps_source=place.taps_source,
                 top_ids=shard.get_slice("top_ids")[span],
                 top_logprobs=shard.get_slice("top_lp")[span],
                 _place=place,
@@ -114,25 +117,30 @@ def open_shards(path: str | Path) -> ShardSet:
     """Check every file against its hash, which reads the whole set once."""
     path = Path(path)
     with examining(f"cannot use the shards {path}"):
-        content = read(path / fmt.MANIFEST)
-        manifest = fmt.Manifest.parse(content, fmt.MANIFEST)
-        if read(path / fmt.CHECKSUMS) != manifest.checksums(sha256(content)):
-            raise CaptureError(f"{fmt.MANIFEST} and {fmt.CHECKSUMS} disagree")
+        manifest = read_manifest(path)
         for shards in manifest.splits.values():
             for shard in shards:
-                _check_hash(path / shard.file, shard.sha256)
+                if hash_file(path / shard.file) != shard.sha256:
+                    raise CaptureError(f"{shard.file} has changed: it does not match its recorded hash")
         return ShardSet(path, manifest)
 
 
-def _check_hash(path: Path, digest: str) -> None:
-    file_size(path)
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-            raise CaptureError(f"{path.name} has changed: it does not match its recorded hash")
+def read_manifest(root: Path) -> fmt.Manifest:
+    content = read(root / fmt.MANIFEST)
+    manifest = fmt.Manifest.parse(content, fmt.MANIFEST)
+    if read(root / fmt.CHECKSUMS) != manifest.checksums(sha256(content)):
+        raise CaptureError(f"{fmt.MANIFEST} and {fmt.CHECKSUMS} disagree")
+    if links := manifest.splits.keys() & {entry.name for entry in root.iterdir() if entry.is_symlink()}:
+        raise CaptureError(f"{min(links)} is a link")
+    return manifest
+
+
+def read_sidecar(root: Path, shard: fmt.ShardFile) -> fmt.Sidecar:
+    return fmt.Sidecar.parse(read_hashed(root / shard.sidecar, shard.sidecar_sha256), shard.sidecar)
 
 
 def _places(root: Path, shard: fmt.ShardFile, row_format: RowFormat) -> list[_Place]:
-    sidecar = fmt.Sidecar.parse(read_hashed(root / shard.sidecar, shard.sidecar_sha256), shard.sidecar)
+    sidecar = read_sidecar(root, shard)
     file = (root / shard.file).absolute()
     with _opened(file) as tensors:
         index = tensors.get_tensor("seq_index")
@@ -140,7 +148,7 @@ def _places(root: Path, shard: fmt.ShardFile, row_format: RowFormat) -> list[_Pl
     if index.shape != (len(sidecar.sequences), 8) or taps_shape != [shard.n_rows, row_format.row_bytes]:
         raise CaptureError(f"{shard.file} does not have the shapes that {fmt.MANIFEST} describes")
     return [
-        _Place(file, row_format, item.seq_id, item.temperature, *numbers)
+        _Place(file, row_format, item.seq_id, item.temperature, item.taps_source, *numbers)
         for item, numbers in zip(sidecar.sequences, index.tolist(), strict=True)
     ]
 

@@ -1,34 +1,55 @@
 """A capture's root on disk. Sequences move from running to finished, and then into a sealed part."""
 
-import fcntl
-import secrets
+import math
 import shutil
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from leadout.captures import capture_format as fmt
 from leadout.captures.files import append, examining, sync
-from leadout.captures.recording import Recording
-from leadout.captures.records import sha256
+from leadout.captures.parts import holding_parts, seal_part, sole_writer
+from leadout.captures.recording import Provenance, Recording, Segment
+from leadout.captures.recovery import salvage_unsealed
+from leadout.captures.space import ROOT_OVERHEAD, SEQUENCE_OVERHEAD, footprint
 from leadout.captures.verification import read_part, read_series
 from leadout.decoding.protocols import Floats
 from leadout.decoding.requests import Completion, Request
-from leadout.errors import CaptureError, OutputError
+from leadout.errors import CaptureError
 from leadout.outputs import new_folder, writing
+
+_PARTS_IN_A_CAP = 16
+"""Parts are evicted whole, so each is kept to about this share of the cap."""
+_ERROR_BYTES = 512
+
+
+class _Sealed(NamedTuple):
+    folder: Path
+    names: frozenset[str]
+    tokens: int
+    size: int
 
 
 class Store:
     """Blocks on the disk, and serves one thread at a time. Other threads may read the totals."""
 
-    def __init__(self, root: Path, series: fmt.Series, window: int, *, resume: bool) -> None:
+    def __init__(
+        self, root: Path, series: fmt.Series, window: int, max_bytes: int | None, *, resume: bool
+    ) -> None:
         self.sealed_names: frozenset[str] = frozenset()
+        self.deleted_names: frozenset[str] = frozenset()
         self.sealed_tokens = 0
+        self.evicted = 0
         self._root = root
         self._series = series
         self._window = window
-        self._running_folder = root / fmt.UNSEALED / "running"
-        self._finished_folder = root / fmt.UNSEALED / "finished"
+        self._cap = max_bytes or math.inf
+        self._parts: deque[_Sealed] = deque()
+        self._sealed_bytes = 0
+        self._unsealed_bytes: Counter[str] = Counter()
         self._running: dict[str, Recording] = {}
         self._finished: dict[str, fmt.SequenceReceipt] = {}
         self._errors: dict[str, str] = {}
@@ -38,84 +59,104 @@ class Store:
                     append(draft / fmt.SERIES, series.encode())
                     sync(draft / fmt.SERIES)
                 sync(root.parent)
-            try:
-                fcntl.flock(held.enter_context((root / fmt.SERIES).open()), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise OutputError(f"another capture is writing to {root}") from error
+            held.enter_context(sole_writer(root))
             self._take_stock()
-            shutil.rmtree(root / fmt.UNSEALED, ignore_errors=True)
-            for folder in (root / fmt.UNSEALED, self._running_folder, self._finished_folder):
-                folder.mkdir(mode=0o700)
+            for folder in (fmt.UNSEALED, fmt.RUNNING, fmt.FINISHED):
+                (root / folder).mkdir(mode=0o700)
             self._lock = held.pop_all()
 
     @property
     def has_unsealed(self) -> bool:
         return bool(self._finished or self._errors)
 
-    def add(self, request: Request, token_ids: Sequence[int], taps: Floats) -> None:
-        if request.name not in self._running:
-            prompt_length = len(request.prompt_token_ids)
+    def add(
+        self,
+        name: str,
+        taps_source: fmt.TapsSource,
+        segment: Segment,
+        first: int,
+        token_ids: Sequence[int],
+        taps: Floats,
+    ) -> None:
+        if name not in self._running:
             header = fmt.Header(
                 **dict(self._series),
-                seq=request.name,
-                taps_source="decode_capture",
-                first_row=max(0, prompt_length - self._window),
+                seq=name,
+                taps_source=taps_source,
+                first_row=segment.first_row,
                 window=self._window,
                 row_bytes=self._series.row_format.row_bytes,
             )
-            folder = self._running_folder / request.name
-            self._running[request.name] = Recording(folder, header, prompt_length)
-        self._running[request.name].add(token_ids, taps)
+            self._claim(name, SEQUENCE_OVERHEAD)
+            folder = self._root / fmt.RUNNING / name
+            folder.mkdir(mode=0o700)
+            self._running[name] = Recording(folder, header, partial(self._claim, name))
+        self._running[name].add(segment, first, token_ids, taps)
 
-    def finish(self, request: Request, completion: Completion) -> None:
+    def finish(self, request: Request, completion: Completion, provenance: Provenance) -> None:
         name = request.name
         if name not in self._running:
             raise CaptureError("no taps arrived")
-        receipt = self._running[name].finish(completion, request.sampling.temperature)
-        (self._running_folder / name).rename(self._finished_folder / name)
+        receipt = self._running[name].finish(completion, request.sampling.temperature, provenance)
+        append(self._root / fmt.JOURNAL, fmt.JournalLine(seq=name, receipt=receipt).encode())
+        (self._root / fmt.RUNNING / name).rename(self._root / fmt.FINISHED / name)
         self._finished[name] = receipt
         del self._running[name]
+        if sum(self._unsealed_bytes[name] for name in self._finished) > self._cap / _PARTS_IN_A_CAP:
+            self.seal()
 
     def discard(self, name: str) -> None:
-        if self._running.pop(name, None):
-            shutil.rmtree(self._running_folder / name)
+        self._running.pop(name, None)
+        self._unsealed_bytes.pop(name, None)
+        shutil.rmtree(self._root / fmt.RUNNING / name, ignore_errors=True)
 
     def drop(self, name: str, cause: str) -> None:
         self.discard(name)
         self._errors[name] = cause
 
     def seal(self) -> None:
-        """The rename comes last, so a part is either complete and durable or absent."""
         if not self.has_unsealed:
             return
-        folder, nonce = self._finished_folder, secrets.token_hex(16)
-        errors = b"".join(
-            fmt.ErrorLine(error=cause, seq_ids=(name,)).encode() for name, cause in self._errors.items()
-        )
-        if errors:
-            append(folder / fmt.ERRORS, errors)
-        receipt = fmt.Flushed(
-            nonce=nonce,
-            errors=len(self._errors),
-            errors_sha256=sha256(errors),
-            sequences=dict(sorted(self._finished.items())),
-        )
-        append(folder / fmt.ERROR_COUNT, fmt.ErrorCount(errors=receipt.errors, global_refusal=False).encode())
-        append(folder / fmt.FLUSH, fmt.Flush(nonce=nonce).encode())
-        append(folder / fmt.FLUSHED, receipt.encode())
-        for path in (*folder.rglob("*"), folder):
-            sync(path)
-        folder.rename(self._root / fmt.part_name(self._next_part))
-        sync(self._root)
-        self._count(self._finished)
-        self._next_part += 1
+        self._make_room(0)
+        part = seal_part(self._root, self._finished, self._errors)
+        self._count(part, self._finished)
+        for name in self._finished:
+            del self._unsealed_bytes[name]
         self._finished, self._errors = {}, {}
-        folder.mkdir(mode=0o700)
+        self._make_room(0)
+        (self._root / fmt.JOURNAL).unlink(missing_ok=True)
+        (self._root / fmt.FINISHED).mkdir(mode=0o700)
 
     def close(self) -> None:
         """Remove what is unsealed, and let another writer in."""
         shutil.rmtree(self._root / fmt.UNSEALED, ignore_errors=True)
         self._lock.close()
+
+    def _claim(self, name: str, size: int) -> None:
+        running = sum(self._unsealed_bytes[other] for other in self._running)
+        if ROOT_OVERHEAD + running + size > self._cap:
+            raise CaptureError(f"the running sequences outgrew the disk cap of {self._cap:,} bytes")
+        if not self._make_room(size):
+            self.seal()
+            self._make_room(size)
+        self._unsealed_bytes[name] += size
+
+    def _make_room(self, size: int) -> bool:
+        unsealed = ROOT_OVERHEAD + self._unsealed_bytes.total() + _ERROR_BYTES * len(self._errors) + size
+        while self._parts and self._sealed_bytes + unsealed > self._cap:
+            self._evict(self._parts.popleft())
+        return unsealed <= self._cap
+
+    def _evict(self, part: _Sealed) -> None:
+        doomed = self._root / fmt.UNSEALED / part.folder.name
+        with holding_parts(self._root, to_remove=True):
+            if part.folder.exists():
+                part.folder.rename(doomed)  # Readers must never meet half a part.
+                shutil.rmtree(doomed)
+        self.sealed_names -= part.names
+        self.sealed_tokens -= part.tokens
+        self._sealed_bytes -= part.size
+        self.evicted += len(part.names)
 
     def _take_stock(self) -> None:
         with examining(f"cannot resume the capture {self._root}"):
@@ -125,11 +166,16 @@ class Store:
                 differences.append(f"other weights (from {earlier.target.source})")
             if differences:
                 raise CaptureError(f"it was made with {'; '.join(differences)}")
-            parts = fmt.sealed_parts(self._root)
-            self._next_part = max(parts, default=-1) + 1
-            for folder in parts.values():
-                self._count(read_part(folder).sequences)
+            salvage_unsealed(self._root, earlier)
+            for folder in fmt.sealed_parts(self._root).values():
+                part = read_part(folder)
+                self._count(folder, part.sequences)
+                self.deleted_names = self.deleted_names.union(part.deleted)
 
-    def _count(self, receipts: dict[str, fmt.SequenceReceipt]) -> None:
-        self.sealed_names = self.sealed_names.union(receipts)
-        self.sealed_tokens += sum(receipt.generated for receipt in receipts.values())
+    def _count(self, folder: Path, receipts: Mapping[str, fmt.SequenceReceipt]) -> None:
+        tokens = sum(receipt.generated for receipt in receipts.values())
+        part = _Sealed(folder, frozenset(receipts), tokens, footprint(folder))
+        self._parts.append(part)
+        self.sealed_names |= part.names
+        self.sealed_tokens += part.tokens
+        self._sealed_bytes += part.size

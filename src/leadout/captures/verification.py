@@ -1,6 +1,6 @@
 """Reading a capture. Nothing is returned that the receipts do not vouch for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +9,14 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from leadout.captures import capture_format as fmt
-from leadout.captures.files import examining, file_size, read, read_hashed
-from leadout.captures.records import hash_rows, sha256
+from leadout.captures.files import examining, file_size, read, read_hashed, subfolders
+from leadout.captures.ledger import check_ledger
+from leadout.captures.records import sha256
 from leadout.captures.rows import Rows
 from leadout.captures.top20 import Arrays, check_top20
 from leadout.errors import CaptureError
+
+_ERRORS_DISAGREE = f"{fmt.ERRORS}, {fmt.ERROR_COUNT} and {fmt.FLUSHED} disagree"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Part:
     sequences: dict[str, fmt.SequenceReceipt]
     """Those that no error names."""
     named_errors: dict[str, str]
+    deleted: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,14 @@ class StoredSequence:
     """All of a sequence but its rows, which `read_taps` verifies."""
 
     folder: Path
-    receipt: fmt.SequenceReceipt
+    receipt: fmt.RowsReceipt
     header: fmt.Header
     transcript: fmt.Transcript
     top20: Arrays
+    ledger_line: type[fmt.Batch] = fmt.LedgerLine
+    top20_source: str | None = None
+    """None where the top-20 rows come from the same passes as the taps."""
+    writer_sha256: str | None = None
 
 
 def read_series(root: Path) -> fmt.Series:
@@ -40,21 +48,38 @@ def read_series(root: Path) -> fmt.Series:
 
 def read_part(folder: Path) -> Part:
     with examining(folder.name):
-        if folder.is_symlink():
-            raise CaptureError("it is a link")
-        receipt = fmt.Flushed.parse(read(folder / fmt.FLUSHED), fmt.FLUSHED)
-        if fmt.Flush.parse(read(folder / fmt.FLUSH), fmt.FLUSH).nonce != receipt.nonce:
-            raise CaptureError(f"{fmt.FLUSHED} does not answer the nonce in {fmt.FLUSH}")
-        named_errors = _named_errors(folder, receipt)
-        folders = {entry.name for entry in folder.iterdir() if entry.is_dir() and not entry.is_symlink()}
-        if missing := receipt.sequences.keys() - folders:
-            raise CaptureError(f"sequence {min(missing)}: its folder is missing or a link")
-        if unlisted := folders - receipt.sequences.keys():
-            raise CaptureError(f"sequence {min(unlisted)}: it is not listed in {fmt.FLUSHED}")
-    return Part(
-        {name: sequence for name, sequence in receipt.sequences.items() if name not in named_errors},
-        named_errors,
-    )
+        receipt, errors = read_receipt(folder)
+        check_folders(folder, receipt.sequences.keys(), excused=receipt.deleted)
+    usable = {name: sequence for name, sequence in receipt.sequences.items() if name not in errors}
+    return Part(usable, errors, receipt.deleted)
+
+
+def read_receipt(folder: Path) -> tuple[fmt.Flushed, dict[str, str]]:
+    """A part's receipt and its named errors."""
+    if folder.is_symlink():
+        raise CaptureError("it is a link")
+    receipt = fmt.Flushed.parse(read(folder / fmt.FLUSHED), fmt.FLUSHED)
+    if fmt.Flush.parse(read(folder / fmt.FLUSH), fmt.FLUSH).nonce != receipt.nonce:
+        raise CaptureError(f"{fmt.FLUSHED} does not answer the nonce in {fmt.FLUSH}")
+    content = read_errors(folder, receipt.errors)
+    if sha256(content) != receipt.errors_sha256:
+        raise CaptureError(_ERRORS_DISAGREE)
+    reports = [fmt.ErrorLine.parse(line, fmt.ERRORS) for line in content.splitlines()]
+    total = fmt.ErrorCount.parse(read(folder / fmt.ERROR_COUNT), fmt.ERROR_COUNT)
+    return receipt, named_errors(reports, total, receipt.errors)
+
+
+def read_errors(folder: Path, expected: int) -> bytes:
+    return read(folder / fmt.ERRORS) if expected or (folder / fmt.ERRORS).exists() else b""
+
+
+def check_folders(parent: Path, listed: Set[str], *, excused: Iterable[str]) -> None:
+    """The `excused` may be there or not."""
+    folders = subfolders(parent)
+    if missing := set(listed).difference(folders, excused):
+        raise CaptureError(f"sequence {min(missing)}: its folder is missing or a link")
+    if unlisted := folders.difference(listed, excused):
+        raise CaptureError(f"sequence {min(unlisted)}: it is not listed in {fmt.FLUSHED}")
 
 
 def read_transcript(folder: Path, receipt: fmt.SequenceReceipt) -> fmt.Transcript:
@@ -86,8 +111,9 @@ def read_taps(sequence: StoredSequence) -> Rows:
     rows = _read_rows(folder / fmt.TAPS, receipt.taps_bytes, header.row_bytes)
     ids = _read_rows(folder / fmt.IDS, receipt.ids_bytes, 4)
     ledger = read_hashed(folder / fmt.LEDGER, receipt.ledger_sha256)
-    _check_ledger(ledger, header, len(sequence.transcript.prompt_ids), rows, ids)
-    used = rows[: check_tokens(header, sequence.transcript, ids.view("<i4")[:, 0].tolist())]
+    batches = (sequence.ledger_line.parse(line, fmt.LEDGER) for line in ledger.splitlines())
+    gapless = check_ledger(batches, header, len(sequence.transcript.prompt_ids), rows, ids)
+    used = rows[: check_tokens(header, sequence.transcript, ids.view("<i4")[:gapless, 0].tolist())]
     header.row_format.check(used, header.first_row)
     return used
 
@@ -107,18 +133,16 @@ def check_tokens(header: fmt.Header, transcript: fmt.Transcript, input_ids: Sequ
     return len(served)
 
 
-def _named_errors(folder: Path, receipt: fmt.Flushed) -> dict[str, str]:
-    content = read(folder / fmt.ERRORS) if receipt.errors or (folder / fmt.ERRORS).exists() else b""
-    count = fmt.ErrorCount.parse(read(folder / fmt.ERROR_COUNT), fmt.ERROR_COUNT)
-    lines = content.splitlines()
-    if sha256(content) != receipt.errors_sha256 or not receipt.errors == count.errors == len(lines):
-        raise CaptureError(f"{fmt.ERRORS}, {fmt.ERROR_COUNT} and {fmt.FLUSHED} disagree")
+def named_errors(reports: Sequence[fmt.ErrorReport], total: fmt.ErrorTotal, flushed: int) -> dict[str, str]:
+    """The cause for each sequence that an error names. Any other error refuses everything."""
+    if not len(reports) == total.errors == flushed:
+        raise CaptureError(_ERRORS_DISAGREE)
     named: dict[str, str] = {}
-    for line in (fmt.ErrorLine.parse(line, fmt.ERRORS) for line in lines):
-        if line.seq_ids is None:
-            raise CaptureError(f"an error spoilt all of it: {line.error}")
-        named |= dict.fromkeys(line.seq_ids, line.error)
-    if count.global_refusal:
+    for report in reports:
+        if report.seq_ids is None:
+            raise CaptureError(f"an error spoilt all of it: {report.error}")
+        named |= dict.fromkeys(report.seq_ids, report.error)
+    if total.global_refusal:
         raise CaptureError(f"{fmt.ERROR_COUNT} says that an error spoilt all of it")
     return named
 
@@ -128,39 +152,4 @@ def _read_rows(path: Path, size: int, row_bytes: int) -> Rows:
         raise CaptureError(f"{path.name} has {found} bytes, not {size}")
     if size % row_bytes:
         raise CaptureError(f"{path.name} ends within a row")
-    return np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, row_bytes)
-
-
-def _check_ledger(ledger: bytes, header: fmt.Header, prompt_length: int, rows: Rows, ids: Rows) -> None:
-    start = 0
-    for text in ledger.splitlines():
-        line = fmt.LedgerLine.parse(text, fmt.LEDGER)
-        if line.seg or line.replaced_rows or line.dup_rows or line.dup_rows_differing:
-            raise CaptureError("it has resumed segments or repeated rows, which this release cannot read")
-        if (line.seq, line.tag_r0, line.prompt_length) != (header.seq, header.first_row, prompt_length):
-            raise CaptureError(f"{fmt.LEDGER} describes another sequence")
-        if line.zero_rows:
-            raise CaptureError(f"{fmt.LEDGER} reports rows that are all zero")
-        if line.first != header.first_row + start:
-            raise CaptureError(
-                f"{fmt.LEDGER} has position {line.first} in place of {header.first_row + start}"
-            )
-        stop = start + line.rows
-        _check_batch(fmt.TAPS, rows[start:stop], line, line.row_sha256_taps, line.sha256_taps)
-        _check_batch(fmt.IDS, ids[start:stop], line, line.row_sha256_ids, line.sha256_ids)
-        start = stop
-    if not start == len(rows) == len(ids):
-        raise CaptureError(f"it has rows that {fmt.LEDGER} does not list")
-
-
-def _check_batch(
-    file_name: str, rows: Rows, line: fmt.LedgerLine, row_hashes: tuple[str, ...], batch_hash: str
-) -> None:
-    if not len(rows) == len(row_hashes) == line.rows:
-        raise CaptureError(f"{file_name} and {fmt.LEDGER} disagree on the number of rows")
-    if (found := hash_rows(rows.data)) != row_hashes:
-        raise CaptureError(
-            f"{file_name} has changed at position {line.first + np.equal(found, row_hashes).argmin()}"
-        )
-    if sha256(rows.data) != batch_hash:
-        raise CaptureError(f"{file_name} does not match the hash of the batch at position {line.first}")
+    return np.fromfile(path, np.uint8).reshape(-1, row_bytes)

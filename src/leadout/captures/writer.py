@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -10,17 +10,20 @@ from typing import Self, get_args
 
 import numpy as np
 
-from leadout.captures.capture_format import Series
+from leadout.captures.capture_format import Series, TapsSource
 from leadout.captures.disk_thread import DiskThread
+from leadout.captures.recording import Provenance, Segment
 from leadout.captures.records import NAME_PATTERN
 from leadout.captures.rows import TapDtype
+from leadout.captures.space import MIN_CAP
 from leadout.captures.store import Store
 from leadout.captures.top20 import TOP_K
 from leadout.decoding.protocols import Floats
-from leadout.decoding.requests import Completion, Request
+from leadout.decoding.requests import Completion, Request, Token
 from leadout.errors import LeadoutError, OptionError
 from leadout.weights.identity import TargetIdentity
 
+WINDOW = 512
 BATCH_ROWS = 64
 _TOKEN_COST = 2048
 """Roughly the memory that a Token holds while it waits in the queue."""
@@ -30,7 +33,9 @@ _TOKEN_COST = 2048
 class _Batch:
     """The rows of a running sequence that the disk thread has yet to get."""
 
-    first_row: int
+    segment: Segment
+    kept: tuple[Token, ...]
+    """What earlier segments generated of this one's prompt."""
     next_position: int
     taps: Floats
     token_ids: list[int] = field(default_factory=list)
@@ -53,9 +58,11 @@ class CaptureWriter:
         *,
         tap_dtype: TapDtype = "q8_0",
         resume: bool = False,
-        window: int = 512,
+        window: int = WINDOW,
         seal_seconds: float = 20.0,
         queue_bytes: int = 256 * 2**20,
+        max_bytes: int | None = None,
+        taps_source: TapsSource = "decode_capture",
     ) -> None:
         self.tap_layers = tuple(tap_layers)
         rules = {
@@ -63,6 +70,10 @@ class CaptureWriter:
             f"window must be at least 1, not {window}": window >= 1,
             f"seal_seconds must be between 0 and 86400, not {seal_seconds}": 0 <= seal_seconds <= 86400,
             f"queue_bytes must be at least 1, not {queue_bytes}": queue_bytes >= 1,
+            f"the disk cap must be at least {MIN_CAP:,} bytes, not {max_bytes}": (
+                max_bytes is None or max_bytes >= MIN_CAP
+            ),
+            f"taps_source cannot be {taps_source!r}": taps_source in get_args(TapsSource),
             f"a capture needs a vocabulary of at least {TOP_K} tokens": target.fit.vocab >= TOP_K,
             f"a capture needs tap layers from 0 to {target.fit.layers}, not {self.tap_layers}": (
                 bool(self.tap_layers) and all(0 <= layer <= target.fit.layers for layer in self.tap_layers)
@@ -75,9 +86,13 @@ class CaptureWriter:
         self._window = window
         self._row_shape = (len(self.tap_layers), target.fit.hidden)
         self._batches: dict[Request, _Batch] = {}
+        self._taps_source = taps_source
+        self._provenances: dict[str, Provenance] = {}
+        self._suspending: set[str] = set()
+        self._suspended: dict[str, tuple[Request, Segment, Completion]] = {}
         self._closed = False
-        self._store = Store(Path(root), series, window, resume=resume)
-        self._names = set(self._store.sealed_names)
+        self._store = Store(Path(root), series, window, max_bytes, resume=resume)
+        self._names = set(self.finished | self.deleted)
         self._disk = DiskThread(Path(root), self._store, queue_bytes, seal_seconds)
 
     @property
@@ -91,14 +106,40 @@ class CaptureWriter:
         return self._store.sealed_tokens
 
     @property
+    def deleted(self) -> frozenset[str]:
+        """The sequences that had been deleted on request when this run began. Their names stay taken."""
+        return self._store.deleted_names
+
+    @property
+    def evicted(self) -> int:
+        """How many sequences this run removed to stay within `max_bytes`."""
+        return self._store.evicted
+
+    @property
     def dropped(self) -> Mapping[str, str]:
         """The sequences that this run could not store, each with the cause."""
         return self._disk.dropped.copy()
 
     @property
+    def backlog(self) -> int:
+        """How many of `queue_bytes` wait for the disk."""
+        return self._disk.backlog
+
+    @property
     def failure(self) -> LeadoutError | None:
         """What stopped the capture, such as a full disk. `seal` and `close` raise it."""
         return self._disk.failure
+
+    def attribute(self, name: str, *, origin: str = "", source_docs: Sequence[str] = ()) -> None:
+        """Say where a sequence comes from, before it ends. Those that share a document share a split."""
+        self._provenances[name] = Provenance(origin, tuple(source_docs))
+
+    def suspend(self, name: str) -> None:
+        """Keep this sequence open if its request is cancelled, for a new request of that name to continue.
+
+        The new prompt is the first one and some or all of the reply. The rest of the reply is abandoned.
+        """
+        self._suspending.add(name)
 
     def on_rows(self, request: Request, first: int, token_ids: Sequence[int], taps: Floats) -> None:
         if not request.name:
@@ -109,7 +150,7 @@ class CaptureWriter:
         if taps.shape != (len(token_ids), *self._row_shape):
             self._disk.drop(request.name, f"{len(token_ids)} tokens came with taps of shape {taps.shape}")
             return
-        row = max(0, batch.first_row - first)
+        row = max(0, batch.segment.first_row - first)
         if row < len(taps) and first + row != batch.next_position:
             self._disk.drop(request.name, f"position {first + row} came in place of {batch.next_position}")
             return
@@ -131,16 +172,21 @@ class CaptureWriter:
         if request not in self._batches:
             self._start(request)
         batch, name = self._batches.pop(request), request.name
+        if batch.token_ids:
+            self._submit_rows(request, batch)
+        if batch.segment.number:
+            prompt = request.prompt_token_ids[: len(request.prompt_token_ids) - len(batch.kept)]
+            completion = replace(completion, prompt_token_ids=prompt, tokens=batch.kept + completion.tokens)
         if not completion.tokens:
             # Cancelled within its prompt. Nothing was lost, and the name is free for another try.
             self._disk.submit(name, partial(self._store.discard, name))
             if name not in self._disk.dropped:
                 self._names.remove(name)
-            return
-        if batch.token_ids:
-            self._submit_rows(request, batch)
-        cost = _TOKEN_COST * len(completion.tokens)
-        self._disk.submit(name, partial(self._store.finish, request, completion), cost)
+        elif name in self._suspending and completion.finish_reason == "cancelled":
+            self._suspended[name] = request, batch.segment, completion
+        else:
+            self._submit_end(request, completion)
+        self._suspending.discard(name)
 
     def seal(self) -> None:
         """Wait until every sequence that has ended is durable. Running ones go into a later part."""
@@ -170,6 +216,8 @@ class CaptureWriter:
         if not self._closed:
             self._closed = True
             self._batches.clear()
+            for request, _, completion in self._suspended.values():
+                self._submit_end(request, completion)
             self._disk.close()
 
     def _require_open(self) -> None:
@@ -180,14 +228,31 @@ class CaptureWriter:
         self._require_open()
         if not re.fullmatch(NAME_PATTERN, request.name):
             raise OptionError(f"a captured request's name must match {NAME_PATTERN}, not {request.name!r}")
-        if request.name in self._names:
+        number, kept = self._continue(request) if request.name in self._suspended else (0, ())
+        if not number and request.name in self._names:
             raise OptionError(f"this capture already has a sequence named {request.name}")
         self._names.add(request.name)
-        first_row = max(0, len(request.prompt_token_ids) - self._window)
-        batch = _Batch(first_row, first_row, np.empty((BATCH_ROWS, *self._row_shape), np.float32))
+        length = len(request.prompt_token_ids)
+        segment = Segment(number, length, max(0, length - self._window))
+        batch = _Batch(segment, kept, segment.first_row, np.empty((BATCH_ROWS, *self._row_shape), np.float32))
         self._batches[request] = batch
         return batch
 
+    def _continue(self, request: Request) -> tuple[int, tuple[Token, ...]]:
+        _, segment, earlier = self._suspended[request.name]
+        kept = earlier.tokens[: max(0, len(request.prompt_token_ids) - len(earlier.prompt_token_ids))]
+        if request.prompt_token_ids != (*earlier.prompt_token_ids, *(token.id for token in kept)):
+            raise OptionError(f"this prompt does not continue the suspended sequence {request.name}")
+        del self._suspended[request.name]
+        return segment.number + 1, kept
+
     def _submit_rows(self, request: Request, batch: _Batch) -> None:
-        write = partial(self._store.add, request, batch.token_ids, batch.taps[: len(batch.token_ids)])
+        count = len(batch.token_ids)
+        rows = batch.segment, batch.next_position - count, batch.token_ids, batch.taps[:count]
+        write = partial(self._store.add, request.name, self._taps_source, *rows)
         self._disk.submit(request.name, write, batch.taps.nbytes)
+
+    def _submit_end(self, request: Request, completion: Completion) -> None:
+        provenance = self._provenances.pop(request.name, Provenance())
+        finish = partial(self._store.finish, request, completion, provenance)
+        self._disk.submit(request.name, finish, _TOKEN_COST * len(completion.tokens))

@@ -1,3 +1,4 @@
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -6,7 +7,13 @@ import typer
 import leadout
 from leadout.cli import options
 from leadout.cli.display import print_json, showing_progress
+from leadout.errors import OptionError
 from leadout.outputs import require_vacant
+
+
+class TapDtypeName(StrEnum):
+    Q8_0 = "q8_0"
+    BF16 = "bf16"
 
 
 def capture(
@@ -17,6 +24,14 @@ def capture(
         float | None, typer.Option(help="Stop after this long, even with prompts left.")
     ] = None,
     tap: Annotated[list[int] | None, typer.Option(help="Store the input of this layer. Repeatable.")] = None,
+    tap_dtype: Annotated[TapDtypeName, typer.Option(help="How taps are stored.")] = TapDtypeName.Q8_0,
+    max_gb: Annotated[
+        float | None, typer.Option(help="Drop the oldest data past this size. Default: 40% of the free disk.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Add what the capture in --out lacks.")] = False,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Read the replies that PROMPTS holds, and write none.")
+    ] = False,
     system: options.System = None,
     field: options.Field = None,
     limit: options.Limit = None,
@@ -33,7 +48,10 @@ def capture(
     json: options.Json = False,
 ) -> None:
     """Answer prompts and store the model's hidden states."""
-    require_vacant(out)
+    if not resume:
+        require_vacant(out)
+    if max_gb is not None and not 0.002 <= max_gb <= 1e9:
+        raise OptionError(f"--max-gb must be between 0.002 and 1e9, not {max_gb}")
     sampling = leadout.Sampling(
         max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
     )
@@ -41,11 +59,21 @@ def capture(
     loaded = leadout.Model(model, weights=weights, threads=threads)
     with showing_progress() as show:
         captured = leadout.capture(
-            loaded, read, out, sampling=sampling, raw=raw, minutes=minutes, tap_layers=tap, on_progress=show
+            loaded,
+            read,
+            out,
+            sampling=sampling,
+            raw=raw,
+            minutes=minutes,
+            tap_layers=tap,
+            tap_dtype=tap_dtype.value,
+            max_bytes=None if max_gb is None else int(max_gb * 1e9),
+            resume=resume,
+            replay=replay,
+            on_progress=show,
         )
     if json:
         print_json(captured)
     else:
-        print(
-            f"{out}: {captured.sequences:,} replies, {captured.tokens:,} tokens, {captured.dropped} dropped"
-        )
+        left_out = f"{captured.dropped:,} dropped, {captured.evicted:,} removed by the disk cap"
+        print(f"{out}: {captured.sequences:,} replies, {captured.tokens:,} tokens; {left_out}")

@@ -3,28 +3,23 @@
 import math
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from leadout.captures import CaptureWriter, TapDtype
+from leadout.captures import TapDtype
 from leadout.decoding.requests import Request
+from leadout.learning.destination import Captured, Destination
 from leadout.model import Model
 from leadout.progress import OnProgress, Progress
-from leadout.training.sizing import default_tap_layers
+
+__all__ = ["Captured", "capture_requests"]
 
 _ENOUGH_ROWS = 24
 """Beyond this batch a pass is bound by arithmetic, and a wider one only takes more memory."""
 _CACHE_BYTES = 3 << 29
 _REPEAT_TEMPERATURE = 0.7
-
-
-@dataclass(frozen=True)
-class Captured:
-    sequences: int
-    tokens: int
-    """Generated tokens."""
-    dropped: int
 
 
 def capture_requests(
@@ -38,19 +33,28 @@ def capture_requests(
     resume: bool = False,
     tap_layers: Sequence[int] | None = None,
     tap_dtype: TapDtype = "q8_0",
+    max_bytes: int | None = None,
 ) -> Captured:
-    """Answer the requests `passes` times over, or until the time is up."""
-    layers = model.tap_layers(tap_layers or default_tap_layers(model.checkpoint.architecture))
+    """Answer the requests `passes` times over, or until the time is up.
+
+    The disk cap `max_bytes` defaults to a share of the free space. Repeats end once it is reached.
+    """
+    destination, context = Destination(out, resume, tap_layers, tap_dtype, max_bytes), model.target.context
+    sizes = [(len(request.prompt_token_ids), request.sampling.max_tokens) for request in requests]
+    lengths = [(prompt, min(reply, context - prompt)) for prompt, reply in sizes] * passes
     batch = _batch_size(model, requests)
     began = time.monotonic()
-    with CaptureWriter(out, model.checkpoint.identity, layers, resume=resume, tap_dtype=tap_dtype) as writer:
+    with destination.open(model, "decode_capture", lengths, on_progress) as writer:
         engine = model.engine(batch=batch, observer=writer)
-        stored = writer.finished
-        upcoming = (request for request in _repeated(requests, passes) if request.name not in stored)
-        sequences, tokens = len(stored), writer.tokens
+        stored = writer.finished | writer.deleted
+        repeated = _repeated(requests, passes, enough=lambda: writer.evicted > 0)
+        upcoming = ((origin, request) for origin, request in repeated if request.name not in stored)
+        sequences, tokens = len(writer.finished), writer.tokens
         # However short the time, two replies are needed: one to train on, and one to check that by.
         while not writer.failure and ((elapsed := time.monotonic() - began) < seconds or sequences < 2):
-            while engine.pending < batch and (request := next(upcoming, None)):
+            while engine.pending < batch and (following := next(upcoming, None)):
+                origin, request = following
+                writer.attribute(request.name, origin=origin)
                 engine.submit(request)
             if not engine.pending:
                 break
@@ -60,18 +64,24 @@ def capture_requests(
             on_progress(Progress("capture", done, f"{sequences:,} replies, {tokens:,} tokens"))
         engine.cancel_all()
     on_progress(Progress("capture", 1.0, f"{len(writer.finished):,} replies, {writer.tokens:,} tokens"))
-    return Captured(len(writer.finished), writer.tokens, len(writer.dropped))
+    return Captured.by(writer)
 
 
-def _repeated(requests: Sequence[Request], passes: int) -> Iterator[Request]:
-    """Later passes are sampled, since the same reply again would teach nothing."""
+def _repeated(
+    requests: Sequence[Request], passes: int, enough: Callable[[], bool]
+) -> Iterator[tuple[str, Request]]:
+    """Each with its origin. Later passes are sampled, since the same reply again would teach nothing."""
     for turn in range(passes):
         for index, request in enumerate(requests):
             sampling = request.sampling
             if turn:
+                if enough():
+                    return
                 temperature = sampling.temperature or _REPEAT_TEMPERATURE
                 sampling = replace(sampling, temperature=temperature, seed=turn * len(requests) + index)
-            yield Request(request.prompt_token_ids, sampling, f"p{index:06}-{turn}")
+            # With the checksum, resuming on other prompts does not mistake them for those it has.
+            name = f"p{index:06}-{turn}-{zlib.crc32(repr(request.prompt_token_ids).encode()):08x}"
+            yield request.name, Request(request.prompt_token_ids, sampling, name)
 
 
 def _batch_size(model: Model, requests: Iterable[Request]) -> int:

@@ -23,6 +23,8 @@ class Prompt:
 
     messages: tuple[Message, ...]
     origin: str = field(default="the prompt", compare=False)
+    reply: str = field(default="", compare=False)
+    """The assistant's answer, where a log holds one. Only replay reads it."""
 
     def __post_init__(self) -> None:
         if not any(message.content.strip() for message in self.messages):
@@ -45,7 +47,7 @@ class Prompt:
         """Put a system message first, unless there is one already or `text` is None."""
         if text is None or any(message.role == "system" for message in self.messages):
             return self
-        return Prompt((Message("system", text), *self.messages), self.origin)
+        return Prompt((Message("system", text), *self.messages), self.origin, self.reply)
 
     def as_dicts(self) -> list[dict[str, str]]:
         """The messages as chat templates take them."""

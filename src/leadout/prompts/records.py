@@ -66,8 +66,9 @@ def _prompt_from_value(value: object, origin: str) -> Prompt:
         raise PromptError(f"{origin} is neither text nor a list of messages, each with a role and content.")
 
     turns = [_turn(item, origin) for item in value]
+    answer: dict[str, object] = {}
     while turns and turns[-1][0] == "assistant":
-        turns.pop()
+        _, answer = turns.pop()
     if not turns or turns[-1][0] != "user":
         raise PromptError(f"{origin} does not end in a user message for the model to answer.")
     if any(turn.get("tool_calls") for _, turn in turns):
@@ -75,7 +76,15 @@ def _prompt_from_value(value: object, origin: str) -> Prompt:
     messages = (
         Message(role, _text_of(turn.get("content", turn.get("value")), origin)) for role, turn in turns
     )
-    return Prompt(tuple(messages), origin)
+    return Prompt(tuple(messages), origin, _reply_text(answer))
+
+
+def _reply_text(answer: dict[str, object]) -> str:
+    """Nothing for an answer that is not plain text, since the prompt is still of use without it."""
+    try:
+        return "" if answer.get("tool_calls") else _text_of(answer.get("content", answer.get("value")), "")
+    except PromptError:
+        return ""
 
 
 def _turn(item: object, origin: str) -> tuple[str, dict[str, object]]:

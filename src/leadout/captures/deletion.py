@@ -1,0 +1,52 @@
+"""Removing sequences on request, so that the rest still verifies."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from leadout.captures import capture_format as fmt
+from leadout.captures.files import examining, subfolders
+from leadout.captures.parts import holding_parts, reissue, sole_writer
+from leadout.captures.records import NAME_PATTERN
+from leadout.captures.verification import read_receipt, read_series
+from leadout.errors import CaptureError, OptionError
+
+_UNSEALED_PLACES = (fmt.RUNNING, fmt.FINISHED)
+_REJECTED_PLACES = (f"{fmt.REJECTED}/*", f"{fmt.REJECTED}/*/part-*")
+
+
+def delete(capture: str | Path, names: str | Iterable[str]) -> None:
+    """Sealed sequences can be deleted while a writer runs. If any name is unknown, nothing is deleted."""
+    root, wanted = Path(capture), {names} if isinstance(names, str) else set(names)
+    if invalid := [name for name in wanted if not re.fullmatch(NAME_PATTERN, name)]:
+        raise OptionError(f"a sequence's name matches {NAME_PATTERN}, which {min(invalid)!r} does not")
+    with examining(f"cannot delete from the capture {root}"), ExitStack() as held:
+        read_series(root)
+        held.enter_context(holding_parts(root, to_remove=True))
+        # Unsealed ones first: a writer moves sequences from there into parts, never back.
+        if unsealed := _folders(root, _UNSEALED_PLACES, wanted):
+            held.enter_context(sole_writer(root))
+        receipts = {}
+        for part in fmt.sealed_parts(root).values():
+            with examining(part.name):
+                receipts[part] = read_receipt(part)[0]
+        folders = [*unsealed, *_folders(root, ("part-*", *_REJECTED_PLACES), wanted)]
+        listed = (receipt.sequences for receipt in receipts.values())
+        if unknown := wanted.difference((folder.name for folder in folders), *listed):
+            raise CaptureError(f"it has no sequence named {min(unknown)}")
+        for part, receipt in receipts.items():
+            if doomed := sorted(wanted & receipt.sequences.keys()):
+                rest = {name: sequence for name, sequence in receipt.sequences.items() if name not in wanted}
+                deleted = (*receipt.deleted, *doomed)
+                reissue(part, receipt.model_copy(update={"sequences": rest, "deleted": deleted}))
+        for folder in folders:
+            shutil.rmtree(folder)
+
+
+def _folders(root: Path, places: Iterable[str], names: set[str]) -> list[Path]:
+    real = root.resolve()
+    parents = (parent for place in places for parent in real.glob(place))
+    inside = (parent for parent in parents if parent.is_dir() and parent.resolve() == parent)
+    return [parent / name for parent in inside for name in names & subfolders(parent)]

@@ -1,0 +1,74 @@
+"""What a capture offers to assembly: a few numbers for each sequence, and a way to load it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from leadout.captures.capture_format import Series, Tapping, sealed_parts
+from leadout.captures.files import examining
+from leadout.captures.verification import StoredSequence, read_part, read_sequence, read_transcript
+from leadout.errors import CaptureError
+
+MIN_GENERATED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    label: str
+    """Names the sequence in a refusal."""
+    load: Callable[[], StoredSequence]
+    taps_bytes: int
+    prompt_sha256: str
+    source_docs: tuple[str, ...]
+    split: str | None = None
+    """None leaves the choice to assembly."""
+
+
+@dataclass
+class Listing:
+    tapping: Tapping
+    entries: list[Entry] = field(default_factory=list)
+    named_errors: dict[str, str] = field(default_factory=dict)
+    too_short: int = 0
+    receipts: dict[str, str] = field(default_factory=dict)
+
+    def require_usable(self, quarantine: bool) -> None:
+        errors = self.named_errors
+        dropped = (
+            f"{len(errors)} dropped (such as {min(errors)}: {errors[min(errors)]})" if errors else "0 dropped"
+        )
+        if not self.entries:
+            raise CaptureError(
+                f"it has no usable sequence: {dropped}, "
+                f"and {self.too_short} with fewer than {MIN_GENERATED} generated tokens"
+            )
+        if errors and not quarantine:
+            raise CaptureError(f"of its sequences, {dropped}; --quarantine-named-errors uses the others")
+
+
+def list_series(root: Path, series: Series) -> Listing:
+    listing = Listing(series)
+    stored: set[str] = set()
+    for folder in sealed_parts(root).values():
+        part = read_part(folder)
+        listing.named_errors |= part.named_errors
+        for name in part.deleted:
+            listing.named_errors.pop(name, None)
+        for name, receipt in part.sequences.items():
+            label = f"{folder.name}: sequence {name}"
+            with examining(label):
+                if name in stored:
+                    raise CaptureError("an earlier part holds it too")
+                transcript = read_transcript(folder / name, receipt)
+            stored.add(name)
+            # A resumed run has stored what an earlier one dropped.
+            listing.named_errors.pop(name, None)
+            if len(transcript.gen_ids) < MIN_GENERATED:
+                listing.too_short += 1
+                continue
+            load = partial(read_sequence, folder / name, receipt, series)
+            listing.entries.append(
+                Entry(label, load, receipt.taps_bytes, transcript.prompt_sha256, transcript.source_docs)
+            )
+    return listing

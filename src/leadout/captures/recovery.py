@@ -1,0 +1,107 @@
+"""After a crash or damage: keep every sequence that verifies, and list the rest."""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from leadout.captures import capture_format as fmt
+from leadout.captures.files import examining, read, subfolders
+from leadout.captures.parts import holding_parts, reissue, seal_part, sole_writer
+from leadout.captures.verification import read_receipt, read_sequence, read_series, read_taps
+from leadout.errors import CaptureError
+
+
+@dataclass(frozen=True)
+class Recovered:
+    kept: int
+    lost: dict[str, str]
+    """Each sequence, or whole part, with the cause."""
+
+
+def recover(capture: str | Path) -> Recovered:
+    """Mend a capture in place. What was sealed but no longer verifies moves to its `rejected` folder."""
+    root, kept = Path(capture), set[str]()
+    with examining(f"cannot recover the capture {root}"):
+        series = read_series(root)
+        with sole_writer(root), holding_parts(root, to_remove=True):
+            lost = salvage_unsealed(root, series)
+            for part in fmt.sealed_parts(root).values():
+                lost |= _mend(part, series, kept)
+    return Recovered(len(kept), lost)
+
+
+def salvage_unsealed(root: Path, series: fmt.Series) -> dict[str, str]:
+    """Seal what a killed writer had finished, remove what it had not, and list the latter."""
+    unsealed, running, finished = root / fmt.UNSEALED, root / fmt.RUNNING, root / fmt.FINISHED
+    if any(folder.is_symlink() for folder in (unsealed, running, finished)):
+        raise CaptureError(f"{fmt.UNSEALED} is or holds a link")
+    if not unsealed.exists():
+        return {}
+    lost = dict.fromkeys(sorted(subfolders(running)) if running.exists() else (), "it was still running")
+    journal, sound = _read_journal(root / fmt.JOURNAL), {}
+    for entry in sorted(finished.iterdir()) if finished.exists() else ():
+        if entry.is_symlink() or not entry.is_dir():
+            entry.unlink()  # The receipts of a part that was half sealed.
+        elif cause := _fault(entry, journal.get(entry.name), series):
+            lost[entry.name] = cause
+            shutil.rmtree(entry)
+        else:
+            sound[entry.name] = journal[entry.name]
+    if sound:
+        seal_part(root, sound, {})
+    shutil.rmtree(unsealed)
+    return lost
+
+
+def _read_journal(path: Path) -> dict[str, fmt.SequenceReceipt]:
+    receipts = {}
+    for text in read(path).splitlines() if path.exists() else ():
+        with suppress(CaptureError):  # A torn line vouches for nothing.
+            line = fmt.JournalLine.parse(text, path.name)
+            receipts[line.seq] = line.receipt
+    return receipts
+
+
+def _fault(folder: Path, receipt: fmt.SequenceReceipt | None, series: fmt.Series) -> str | None:
+    if receipt is None:
+        return "no receipt lists it"
+    if folder.is_symlink() or not folder.is_dir():
+        return "its folder is missing or a link"
+    try:
+        read_taps(read_sequence(folder, receipt, series))
+    except CaptureError as error:
+        return str(error)
+    return None
+
+
+def _mend(part: Path, series: fmt.Series, kept: set[str]) -> dict[str, str]:
+    try:
+        receipt, errors = read_receipt(part)
+    except CaptureError as error:
+        _set_aside(part, part.parent)
+        return {part.name: str(error)}
+    folders, lost = subfolders(part), {}
+    for name in folders.intersection(receipt.deleted):
+        shutil.rmtree(part / name)
+    for name in sorted((folders | receipt.sequences.keys()).difference(receipt.deleted, errors)):
+        repeated = "an earlier part holds it too" if name in kept else None
+        if cause := repeated or _fault(part / name, receipt.sequences.get(name), series):
+            lost[name] = cause
+            if name in folders:
+                _set_aside(part / name, part.parent)
+        else:
+            kept.add(name)
+    if lost:
+        sound = {name: sequence for name, sequence in receipt.sequences.items() if name not in lost}
+        reissue(part, receipt.model_copy(update={"sequences": sound}))
+    return lost
+
+
+def _set_aside(folder: Path, root: Path) -> None:
+    rejected = root / fmt.REJECTED
+    if rejected.is_symlink():
+        raise CaptureError(f"{fmt.REJECTED} is a link")
+    rejected.mkdir(mode=0o700, exist_ok=True)
+    folder.rename(Path(tempfile.mkdtemp(dir=rejected), folder.name))

@@ -1,0 +1,133 @@
+"""Capture and replay on a small model, and their commands."""
+
+import json
+import resource
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from captures.synthetic_traffic import by_name
+from typer.testing import CliRunner
+
+import leadout
+from leadout import Message, Prompt
+from leadout.captures import CaptureWriter, delete, summarise
+from leadout.captures.space import footprint
+from leadout.cli import app
+from leadout.decoding.requests import Request
+from leadout.errors import OutputError, PromptError
+from leadout.learning.capturing import capture_requests
+from leadout.progress import silent
+
+SHORT = leadout.Sampling(max_tokens=8, ignore_end_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return leadout.Model(tiny_model, threads=1)
+
+
+def test_a_full_disk_stops_capture_and_not_decoding(model, tmp_path):
+    requests = [
+        Request((1, 2, 3 + number), replace(SHORT, max_tokens=70), f"s{number}") for number in range(3)
+    ]
+    writer = CaptureWriter(tmp_path / "capture", model.checkpoint.identity, (0, 1))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        replies = list(model.engine(observer=writer).run(requests))
+        with pytest.raises(OutputError, match="cannot write the capture"):
+            writer.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [reply.token_ids for reply in replies] == [
+        plain.token_ids for plain in model.engine().run(requests)
+    ]
+
+
+def test_the_estimate_comes_first_and_errs_upward(model, tmp_path):
+    seen, sampling = [], replace(SHORT, max_tokens=100)
+    leadout.capture(model, list("abcdefgh"), tmp_path / "capture", sampling=sampling, on_progress=seen.append)
+    assert seen[0].stage == "estimate"
+    assert 1 <= float(seen[0].detail.split()[2]) * 1e6 / footprint(tmp_path / "capture") < 2
+
+
+def test_resuming_adds_only_what_is_missing_and_not_deleted(model, tmp_path):
+    root = tmp_path / "capture"
+    leadout.capture(model, ["one", "two"], root, sampling=SHORT)
+    delete(root, summarise(root).items[0].name)
+    assert leadout.capture(model, ["one", "two", "three"], root, sampling=SHORT, resume=True).sequences == 2
+    assert [item.origin for item in summarise(root).items] == ["prompt 2", "prompt 3"]
+    assert leadout.capture(model, ["other"], root, sampling=SHORT, resume=True).sequences == 3
+
+
+def test_repeats_end_at_a_cap_taken_from_the_free_disk(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("leadout.captures.space._DEFAULT_SHARE", 0)
+    finish = CaptureWriter.on_finish
+    monkeypatch.setattr(CaptureWriter, "on_finish", lambda self, *end: (finish(self, *end), self.seal()))
+    requests = [Request((1, 2 + number), SHORT) for number in range(4)]
+    captured = capture_requests(model, requests, tmp_path / "capture", passes=25, on_progress=silent)
+    assert captured.sequences < captured.sequences + captured.evicted < 100
+
+
+def test_replay_gives_the_rows_of_decoding_under_its_own_label(model, tmp_path, monkeypatch):
+    prompt = Prompt.of("Count the apples in the basket, please. " * 2)
+    sampling = replace(SHORT, max_tokens=80)
+    [reply] = leadout.generate(model, [prompt], drafter="none", sampling=sampling)
+    monkeypatch.setattr("leadout.learning.replay._encode_reply", lambda *_: reply.token_ids)
+    leadout.capture(model, [prompt], tmp_path / "capture", sampling=sampling)
+    logged = replace(prompt, reply="any")
+    leadout.capture(model, [logged], tmp_path / "capture", sampling=sampling, replay=True, resume=True)
+    decoded, replayed = leadout.assemble(tmp_path / "capture", tmp_path / "shards").split("train")
+    assert (decoded.taps_source, replayed.taps_source) == ("decode_capture", "prefill_replay")
+    for name in ("tokens", "top_ids", "top_logprobs"):
+        assert np.array_equal(getattr(decoded, name), getattr(replayed, name))
+    assert np.array_equal(decoded.taps(), replayed.taps())
+
+
+def test_the_turns_of_a_conversation_share_a_split(model, tmp_path):
+    logs = []
+    for number in range(6):
+        opening = (Message("user", f"question {number}"),)
+        longer = (*opening, Message("assistant", "the first answer"), Message("user", "more"))
+        logs += [Prompt(opening, reply="the first answer"), Prompt(longer, reply="the second answer")]
+    assert leadout.capture(model, logs, tmp_path / "capture", replay=True).sequences == 12
+    shards = leadout.captures.assemble(tmp_path / "capture", tmp_path / "shards", dev_fraction=0.01)
+    decode = model.checkpoint.tokenizer.decode
+    replies = {decode(sequence.tokens[sequence.gen_start :].tolist()) for sequence in shards.split("dev")}
+    assert (len(shards.split("dev")), replies) == (2, {"the first answer", "the second answer"})
+    with pytest.raises(PromptError, match="nothing to replay"):
+        leadout.capture(model, [Prompt.of("unanswered")], tmp_path / "other", replay=True)
+
+
+def test_the_commands_chain(tiny_model, tmp_path, monkeypatch):
+    def run(*arguments):
+        result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+        return json.loads(result.stdout)
+
+    monkeypatch.chdir(tmp_path)
+    turns = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": "a b c d"}] for text in "xyz"
+    ]
+    (tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"messages": pair}) for pair in turns))
+    options = ["--replay", "--tap-dtype", "bf16", "--max-gb", "0.1", "--system", "Hi", "--threads", "1"]
+    assert run("capture", tiny_model, "log.jsonl", "--out", "live", *options)["sequences"] == 3
+    summary = run("inspect", "live", "--sequences")
+    assert (summary["taps_sources"], summary["tap_dtype"]) == ({"prefill_replay": 3}, "bf16")
+    [second] = [item["name"] for item in summary["items"] if item["origin"] == "log.jsonl line 2"]
+    assert run("captures", "delete", "live", second) == {"deleted": [second]}
+    assert run("captures", "recover", "live") == {"kept": 2, "lost": {}}
+    assert run("captures", "freeze", "live", "--out", "copy")["sequences"] == 2
+    run(
+        "assemble",
+        "copy/capture",
+        "--out",
+        "shards",
+        "--assembly-root",
+        "copy",
+        "--path-map",
+        f"{tiny_model}=/new",
+    )
+    summary = run("inspect", "shards")
+    assert (summary["model"], summary["places"]) == ("/new", {"train": 1, "dev": 1})
+    assert second not in by_name(leadout.captures.open_shards("shards"))

@@ -1,0 +1,77 @@
+import shutil
+
+import pytest
+from captures.synthetic_traffic import by_name, capture, open_writer, traffic
+
+from leadout.captures import assemble, delete, recording, recover, summarise
+from leadout.captures.space import MIN_CAP
+from leadout.errors import CaptureError, OptionError, OutputError
+
+
+def disk_used(root):
+    return sum(path.lstat().st_blocks * 512 for path in (root, *root.rglob("*")))
+
+
+def test_the_cap_holds_after_every_write_and_drops_the_oldest(tmp_path, monkeypatch):
+    root, peaks, append = tmp_path / "capture", [], recording.append
+    monkeypatch.setattr(recording, "append", lambda *write: (append(*write), peaks.append(disk_used(root))))
+    names = [f"s{index}" for index in range(9)]
+    served = [traffic(name, seed, generated=400) for seed, name in enumerate(names)]
+    capture(root, served[:4], max_bytes=MIN_CAP)
+    with open_writer(root, max_bytes=MIN_CAP, resume=True) as writer:
+        for sequence in served[4:]:
+            sequence.play(writer)
+    assert 0.7 * MIN_CAP < max(peaks) <= MIN_CAP
+    assert writer.finished == set(names[-4:]) == by_name(assemble(root, tmp_path / "shards")).keys()
+    assert (writer.evicted, writer.tokens) == (5, 1600)
+
+
+def test_a_sequence_larger_than_the_cap_is_dropped(tmp_path):
+    with open_writer(tmp_path / "capture", max_bytes=MIN_CAP) as writer:
+        traffic("huge", generated=4000).play(writer)
+        traffic("small").play(writer)
+    assert "disk cap" in writer.dropped["huge"]
+    assert writer.finished == {"small"}
+    with pytest.raises(OptionError, match="disk cap"):
+        open_writer(tmp_path / "other", max_bytes=0)
+
+
+def test_a_deleted_sequence_is_gone_and_the_rest_verifies(tmp_path):
+    root = tmp_path / "capture"
+    with open_writer(root) as writer:
+        for seed, name in enumerate("abc"):
+            traffic(name, seed).play(writer)
+        writer.seal()
+        with pytest.raises(CaptureError, match="no sequence named z"):
+            delete(root, ["a", "z"])
+        delete(root, "b")
+        traffic("d", 4).play(writer)
+        while writer.backlog:
+            pass
+        with pytest.raises(OutputError, match="another capture is writing"):
+            delete(root, "d")
+    assert not list(root.rglob("b"))
+    assert by_name(assemble(root, tmp_path / "shards")).keys() == {"a", "c", "d"}
+    with open_writer(root, resume=True) as writer:
+        assert writer.deleted == {"b"}
+    with pytest.raises(OptionError, match="name matches"):
+        delete(root, "../part-000000")
+
+
+def test_an_interrupted_deletion_verifies_and_can_be_finished(tmp_path):
+    root = capture(tmp_path / "capture", [traffic("a"), traffic("b", 1)])
+    shutil.copytree(root / "part-000000/a", tmp_path / "a")
+    delete(root, "a")
+    (tmp_path / "a").rename(root / "part-000000/a")
+    assert by_name(assemble(root, tmp_path / "shards")).keys() == {"b"}
+    delete(root, "a")
+    assert not list(root.rglob("a"))
+
+
+def test_deletion_reaches_what_recovery_set_aside(tmp_path):
+    root = capture(tmp_path / "capture", [traffic("a"), traffic("b", 1)])
+    (root / "part-000000/a/ids.bin").unlink()
+    recover(root)
+    delete(root, "a")
+    assert not list(root.rglob("a"))
+    assert summarise(root).sequences == 1
