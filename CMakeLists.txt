@@ -28,6 +28,7 @@ endfunction()
 
 add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(_native PRIVATE -mprfchw)  # A no-op on the few processors that lack it.
   add_kernel_set(avx2 -mavx2 -mfma -mf16c)
   add_kernel_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

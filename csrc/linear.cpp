@@ -8,6 +8,12 @@ namespace {
 int tiles(const Matrix& matrix) { return (matrix.rows + kTile - 1) / kTile; }
 bool is_quantized(const Matrix& matrix) { return matrix.dtype >= DType::q8_0; }
 
+// The other threads have just read these lines, and claiming them back takes a while.
+void claim(const Product& product, int tile, int first_row, int rows) {
+  for (size_t row = first_row; row < size_t(first_row + rows); ++row)
+    __builtin_prefetch(product.out + row * product.matrix.rows + tile * kTile, 1);
+}
+
 void deliver(const Product& product, int tile, float* sums, int first_row, int rows) {
   const size_t stride = product.matrix.rows;
   const int column = tile * kTile, width = std::min<int>(kTile, stride - column);
@@ -79,6 +85,8 @@ void Processor::multiply(const Input& input, std::initializer_list<Product> prod
     alignas(64) float sums[2 * kMaxRows * kTile];
     const auto [a, a_tile] = locate(pair);
     const auto [b, b_tile] = pairs + pair < count ? locate(pairs + pair) : std::pair<const Product*, int>();
+    claim(*a, a_tile, first_row, x.rows);
+    if (b) claim(*b, b_tile, first_row, x.rows);
     multiply_pair(a->matrix, a_tile, b ? &b->matrix : nullptr, b_tile, x, sums);
     deliver(*a, a_tile, sums, first_row, x.rows);
     if (b) deliver(*b, b_tile, sums + x.rows * kTile, first_row, x.rows);
@@ -89,6 +97,7 @@ void Processor::multiply_gated(const Input& input, const Matrix& gate, const Mat
   for_each(input, is_quantized(gate) || is_quantized(up), tiles(up),
            [&](const Activations& x, int first_row, int tile) {
              alignas(64) float sums[2 * kMaxRows * kTile];
+             claim({up, out}, tile, first_row, x.rows);
              multiply_pair(gate, tile, &up, tile, x, sums);
              kernels.swiglu(sums, sums + x.rows * kTile, x.rows * kTile, sums);
              deliver({up, out}, tile, sums, first_row, x.rows);

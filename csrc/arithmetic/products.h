@@ -47,24 +47,29 @@ __attribute__((noinline)) void multiply_quantized(const Tiles& tiles, const Acti
           if (rows & 2) accumulate<Format, 2>(weights, chunk, sum);
           if (rows & 1) accumulate<Format, 1>(weights, chunk, sum);
         }
+        asm volatile("" ::: "memory");  // Holding sums over to the next chunk would evict the weights.
       }
     }
   }
 }
 
-template <Quantized Format>
+// The widths of a usual draft each get their own code, unless the type's long blocks would bloat it.
+template <Quantized Format, int kRows = Format::kChunks == 2 ? 12 : 1>
 void multiply(const Tiles& tiles, const Activations& x, float* sums) {
-  x.rows == 1 ? multiply_quantized<Format, 1>(tiles, x, sums) : multiply_quantized<Format, 0>(tiles, x, sums);
+  if constexpr (kRows > 0) {
+    if (x.rows != kRows) return multiply<Format, kRows - 1>(tiles, x, sums);
+  }
+  multiply_quantized<Format, kRows>(tiles, x, sums);
   for (int t = 0; t < tiles.count; ++t) {
     for (int row = 0; row < x.rows; ++row) {
-      UNROLL for (int v = 0; v < kVectors; ++v, sums += kLanes)
-          store(sums, load<Floats>(sums) * x.scales[row]);
+      const float scale = x.scales[row];
+      UNROLL for (int v = 0; v < kVectors; ++v, sums += kLanes) store(sums, load<Floats>(sums) * scale);
     }
   }
 }
 
 template <class Format>
-void multiply(const Tiles& tiles, const Activations& x, float* sums) {
+void multiply_floats(const Tiles& tiles, const Activations& x, float* sums) {
   // Short runs keep the weights in the nearest cache while every group of rows passes over them.
   constexpr int kRun = 32;
   for (int done = 0; done < tiles.columns; done += kRun) {
@@ -80,7 +85,13 @@ void multiply(const Tiles& tiles, const Activations& x, float* sums) {
 
 void multiply_tiles(const Tiles& tiles, const Activations& x, float* sums) {
   for (int i = 0; i < tiles.count * x.rows * kTile; i += kLanes) store(sums + i, Floats{});
-  with_format(tiles.dtype, [&]<class Format>(Format) { multiply<Format>(tiles, x, sums); });
+  with_format(tiles.dtype, [&]<class Format>(Format) {
+    if constexpr (Quantized<Format>) {
+      multiply<Format>(tiles, x, sums);
+    } else {
+      multiply_floats<Format>(tiles, x, sums);
+    }
+  });
 }
 
 void read_row(const Matrix& matrix, int row, float* out) {

@@ -62,7 +62,9 @@ def _await_health(client: httpx.Client, process: subprocess.Popen[bytes], log: I
             raise PeerError(f"llama-server was not ready after {_START_SECONDS} seconds")
         time.sleep(0.1)
     log.seek(0)
-    last_words = " ".join(log.read().decode(errors="replace").strip().splitlines()[-2:])
+    lines = log.read().decode(errors="replace").strip().splitlines()
+    # Its first error names the cause; later ones only say that it gives up.
+    last_words = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]))
     raise PeerError(f"llama-server exited with status {process.returncode}: {last_words or 'no message'}")
 
 

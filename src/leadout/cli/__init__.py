@@ -6,10 +6,14 @@ from typing import Annotated
 
 import typer
 
+from leadout.cli import captures, gguf
 from leadout.cli.assemble import assemble
 from leadout.cli.bench import bench
 from leadout.cli.capture import capture
+from leadout.cli.export import export
 from leadout.cli.generate import generate
+from leadout.cli.import_ import import_
+from leadout.cli.inspect import inspect
 from leadout.cli.learn import learn
 from leadout.cli.train import train
 from leadout.errors import LeadoutError
@@ -17,8 +21,10 @@ from leadout.errors import LeadoutError
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (learn, generate, bench, capture, assemble, train):
-    app.command(no_args_is_help=True)(command)
+for command in (learn, generate, bench, capture, assemble, train, inspect, export, import_):
+    app.command(command.__name__.rstrip("_"), no_args_is_help=True)(command)
+app.add_typer(captures.app, name="captures")
+app.add_typer(gguf.app, name="gguf")
 
 
 def _show_version(asked: bool) -> None:

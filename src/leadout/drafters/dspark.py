@@ -18,7 +18,7 @@ class Context:
     """What the network knows of one request. Taps wait here until a draft is wanted."""
 
     def __init__(self, stack: kernels.Stack, config: DSparkConfig) -> None:
-        self.cache = kernels.KVCache(stack, span=config.window + config.block_size)
+        self.cache = kernels.KVCache(stack, span=config.window + config.slots)
         self.unread: list[Floats] = []
         self._unread_rows = 0
         self._window = config.window
@@ -81,7 +81,7 @@ class DSpark:
         self._context_norm, self._norm = tensors["hidden_norm.weight"], tensors["norm.weight"]
         layers = {n: WeightBuffer.from_array(n, t) for n, t in tensors.items() if n.startswith("layers.")}
         self._stack = kernels.build_stack(processor, _architecture(config, width), layers, pack)
-        self._masks = self._stream.enter(embed([config.mask_token_id] * config.block_size))
+        self._masks = self._stream.enter(embed([config.mask_token_id] * config.slots))
 
     def open(self) -> Context:
         return Context(self._stack, self.config)
@@ -91,15 +91,15 @@ class DSpark:
         return self._rows[tokens]
 
     def blocks(self, contexts: Sequence[Context], anchors: Sequence[int]) -> Floats:
-        """[request, slot, draft vocabulary + 1]: one pass of the backbone, before the Markov head."""
+        """[request, draft, draft vocabulary + 1]: one pass of the backbone, before the Markov head."""
         self._read([context for context in contexts if context.unread])
-        size = self.config.block_size
+        size = self.config.slots
         hidden = np.tile(self._masks, (len(anchors), 1))
         hidden[::size] = self._stream.enter(self._embed(anchors))
         segments = [context.cache.segment(range(ROOT, size - 1)) for context in contexts]
-        self._stack.forward(hidden, segments, (), bidirectional=True)
+        self._stack.forward(hidden, segments, (), bidirectional=not self.config.causal)
         logits = self._processor.multiply(self._head, hidden, self._norm, self.config.norm_eps)
-        return logits.reshape(len(anchors), size, -1)
+        return logits.reshape(len(anchors), size, -1)[:, -self.config.block_size :]
 
     def forecast(self, slot: Floats, previous: int) -> Forecast:
         """What follows `previous` at one slot of a block."""

@@ -14,12 +14,15 @@ from leadout.errors import BundleError
 
 CONFIG_FILE = "dspark.json"
 TENSORS_FILE = "dspark.safetensors"
+NO_WINDOW = 2**30
+"""The window of a drafter that sees its whole context."""
+MAX_BLOCK_SIZE = 64
 
 
 class DSparkConfig(BaseModel):
-    """Slot k of a block, the anchor's included, predicts the token k + 1 places after the anchor.
+    """A block is the anchor and then masks. Its last `block_size` slots predict the tokens after the anchor.
 
-    Slots attend to each other in both directions. The embedding is the target's.
+    The embedding is the target's.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -34,8 +37,13 @@ class DSparkConfig(BaseModel):
     head_dim: int = Field(gt=0, multiple_of=16)
     mlp: int = Field(gt=0, multiple_of=32)
     markov_rank: int = Field(gt=0, multiple_of=32)
-    block_size: int = Field(gt=0)
-    window: int = Field(gt=0)
+    block_size: int = Field(gt=0, le=MAX_BLOCK_SIZE)
+    """How many tokens a block drafts. Other formats count `slots` under this name."""
+    sample_from_anchor: bool = True
+    """If not, the anchor's slot predicts nothing, and a block has one more slot."""
+    causal: bool = False
+    """Whether a slot is blind to the later slots of its block."""
+    window: int = Field(gt=0, le=NO_WINDOW)
     """A key is hidden from a query this many positions later, or more."""
     tap_layers: tuple[int, ...] = Field(min_length=1)
     """Entry j names the residual stream entering the target's block j."""
@@ -51,11 +59,15 @@ class DSparkConfig(BaseModel):
             raise ValueError("heads times head_dim must be a multiple of 32")
         if self.draft_vocab > self.vocab or self.mask_token_id >= self.vocab:
             raise ValueError("the draft vocabulary and the mask token must lie within vocab")
-        if self.window < self.block_size:
+        if self.window < self.slots:
             raise ValueError("window must span a whole block")
         if self.tap_layers[0] < 0 or list(self.tap_layers) != sorted(set(self.tap_layers)):
             raise ValueError("tap_layers must ascend from 0 or more")
         return self
+
+    @property
+    def slots(self) -> int:
+        return self.block_size + (not self.sample_from_anchor)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         hidden, rank = self.hidden, self.markov_rank

@@ -9,6 +9,8 @@ from leadout.engine.costs import MAX_ROWS, CostCurve
 
 MAX_GUESSES = 48
 _MEMORY = 0.97
+# Rests double while drafting loses, until trying again costs only this share of the time.
+_PROBING_SHARE = 0.01
 _LONGEST_REST = 64
 # Even a row that looks free costs the drafter's time, and some noise in the measurement.
 _MIN_CHANCE = 0.02
@@ -80,5 +82,6 @@ class Budget:
         if self._worth > self._spent:
             self._next_rest = 1
         elif not accepted:
-            self._rest = self._next_rest // 4
+            affordable = int((seconds / plain - 1) / _PROBING_SHARE)
+            self._rest = max(0, min(self._next_rest // 4, affordable))
             self._next_rest = min(2 * self._next_rest, 4 * _LONGEST_REST)

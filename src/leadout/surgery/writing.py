@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,9 @@ from leadout.progress import OnProgress
 from leadout.surgery.files import part_paths, read_part
 from leadout.surgery.layout import Layout
 from leadout.surgery.spans import Span, hash_all, tracked
+
+_SYNC_BYTES = 1 << 27
+"""The disk is the slowest part, so it starts early. A sync for every tensor would stall the writer."""
 
 
 class StaleDigestError(ModelError):
@@ -53,14 +56,14 @@ def write_model(
                 file.write(layout.header)
                 file.truncate(layout.size)
         sources = tracked([source for source, _ in copies], "write", on_progress)
-        syncs: list[Future[None]] = []
+        syncs, unsynced = [], 0
         for source, (_, copy) in zip(sources, copies, strict=True):
             with copy.path.open("r+b") as file:
                 file.seek(copy.start)
                 source.copy_to(file)
-            # The disk is the slowest part, so it starts at once and works on while the processor hashes.
-            if not syncs or syncs[-1].done():
+            if (unsynced := unsynced + source.size) >= _SYNC_BYTES:
                 syncs.append(disk.submit(sync, copy.path))
+                unsynced = 0
         syncs += [disk.submit(sync, draft) for draft in drafts]
         verify_copies(copies, digests, out, on_progress)
         for draft, layout in zip(drafts, layouts, strict=True):

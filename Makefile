@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: demo test lint format install
+
+demo: install
+	$(BIN)/leadout learn HuggingFaceTB/SmolLM2-135M-Instruct examples/prompts.jsonl \
+		--weights q8_0 --minutes 4 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: .venv/dev-installed
+	$(BIN)/pytest
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	git ls-files '*.cpp' '*.h' | xargs $(BIN)/clang-format --dry-run --Werror
+
+format: .venv/dev-installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	git ls-files '*.cpp' '*.h' | xargs $(BIN)/clang-format -i
+
+install: .venv/installed
+
+.venv/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable . torch==2.13.0
+	touch $@
+
+.venv/dev-installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,135 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import leadout as api
+
+
+@pytest.fixture(scope="module")
+def bundle(tiny_model, prompt_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stages")
+    api.capture(
+        api.Model(tiny_model),
+        api.read_prompts(prompt_file),
+        folder / "capture",
+        sampling=api.Sampling(max_tokens=24),
+    )
+    api.assemble(folder / "capture", folder / "shards")
+    api.train(folder / "shards", folder / "bundle", minutes=0.02)
+    return folder / "bundle"
+
+
+def test_generate_gives_the_same_lines_with_every_drafter(leadout, tiny_model, prompt_file, bundle):
+    command = ["generate", tiny_model, "--prompts", prompt_file, "--limit", 4, "--max-tokens", 30, "--json"]
+    command += ["--temperature", 0.8, "--seed", 1, "--logit-bias", "9=2", "--system", "Be brief."]
+    runs = [
+        leadout(*command, "--drafter", drafter, "--batch", batch).json()
+        for drafter, batch in [("none", 1), ("history", 3), (bundle, 2)]
+    ]
+    assert [line["rounds"] for line in runs[0]] == [len(line["token_ids"]) - 1 for line in runs[0]]
+    for line in (line for run in runs for line in run):
+        del line["rounds"], line["decode_seconds"]
+    assert runs[0] == runs[1] == runs[2]
+    assert [set(line) for line in runs[0]] == [
+        {"text", "prompt_token_ids", "token_ids", "logprobs", "finish_reason"}
+    ] * 4
+
+
+def test_generate_prints_the_text(leadout, tiny_model):
+    command = ["generate", tiny_model, "The rider", "--raw", "--max-tokens", 12]
+    assert leadout(*command).out == leadout(*command, "--json").json()[0]["text"] + "\n"
+
+
+def test_the_stages_run_one_by_one(leadout, tiny_model, prompt_file, bundle, tmp_path):
+    capture, shards, warm = tmp_path / "capture", tmp_path / "shards", tmp_path / "warm"
+    (captured,) = leadout(
+        "capture", tiny_model, prompt_file, "--out", capture, "--max-tokens", 16, "--json"
+    ).json()
+    (assembled,) = leadout("assemble", capture, "--out", shards, "--json").json()
+    assert captured["sequences"] == assembled["train"] + assembled["dev"] + assembled["too_short"] == 30
+    assert not leadout("train", shards, "--out", warm, "--from", bundle, "--minutes", 0.01).failed
+    assert (warm / "dspark.json").read_text() == (bundle / "dspark.json").read_text()
+    assert (warm / "history.safetensors").stat().st_size > (bundle / "history.safetensors").stat().st_size
+
+
+def test_bench_splits_a_bundle_and_checks_its_output(leadout, tiny_model, prompt_file, bundle):
+    command = ["bench", tiny_model, prompt_file, "--drafter", bundle, "--limit", 5, "--max-tokens", 16]
+    (result,) = leadout(*command, "--temperature", 0.8, "--json").json()
+    rows = [(standing["name"], standing["identical"]) for standing in result["standings"]]
+    assert rows == [("plain", 5), ("history", 5), ("trained", 5), ("history + trained", 5)]
+    assert leadout(*command, "--no-split", "--batch", 2).out.count("5/5") == 2
+
+
+def test_a_drafter_serves_another_quantization_of_its_model(leadout, tiny_model, tiny_gguf, bundle):
+    assert not leadout(
+        "generate", tiny_gguf(tiny_model, "q8_0"), "Hello", "--drafter", bundle, "--max-tokens", 8
+    ).failed
+
+
+def test_bad_input_gets_one_message_and_destroys_nothing(
+    leadout, tiny_model, tiny_folder, tiny_gguf, prompt_file, bundle, tmp_path
+):
+    truncated = tiny_gguf(tiny_model)
+    truncated.write_bytes(truncated.read_bytes()[:-5000])
+    taken, fresh, tampered = tmp_path / "taken", tmp_path / "fresh", tmp_path / "tampered"
+    taken.mkdir()
+    (taken / "mine.txt").write_text("mine")
+    shutil.copytree(bundle, tampered)
+    (tampered / "dspark.json").write_text("{}")
+    files = {
+        "empty.txt": "\n",
+        "broken.jsonl": '{"prompt": "a"}\n{"prompt',
+        "long.txt": "a\n" + "xq " * 300,
+        "few.txt": "a\nb\na\nb",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    cases = [
+        (["generate", truncated, "Hi"], "truncated"),
+        (["generate", tmp_path / "absent.gguf", "Hi"], "no file or folder"),
+        (["generate", tiny_folder("gemma"), "Hi"], "gemma"),
+        (["generate", tiny_model], "either a PROMPT or --prompts"),
+        (["generate", tiny_model, "Hi", "--weights", "q3"], "weights must be"),
+        (["generate", tiny_model, "Hi", "--threads", 0], "threads must be"),
+        (["generate", tiny_model, "Hi", "--batch", 0], "batch must be"),
+        (["generate", tiny_model, "Hi", "--logit-bias", "high"], "ID=BIAS"),
+        (["generate", tiny_model, "Hi", "--drafter", tampered], "dspark.json"),
+        (["generate", tiny_model, "Hi", "--drafter", taken], "manifest"),
+        (["generate", tiny_folder(num_hidden_layers=2), "Hi", "--drafter", bundle], "layers"),
+        (["bench", tiny_model, prompt_file, "--llama-server", "llama-server"], "GGUF file"),
+        (
+            ["bench", tiny_gguf(tiny_model), prompt_file, "--llama-server", tmp_path / "absent"],
+            "cannot start",
+        ),
+        (["learn", tiny_model, tmp_path / "empty.txt", "--out", fresh], "no prompts"),
+        (["learn", tiny_model, tmp_path / "broken.jsonl", "--out", fresh], "line 2"),
+        (["learn", tiny_model, tmp_path / "long.txt", "--out", fresh], "line 2 has"),
+        (["learn", tiny_model, tmp_path / "few.txt", "--out", fresh], "there are 2"),
+        (["learn", tiny_model, prompt_file, "--out", fresh, "--minutes", 0], "minutes must be"),
+        (["learn", tiny_model, prompt_file, "--out", taken], "already exists"),
+        (["capture", tiny_model, prompt_file, "--out", taken], "already exists"),
+        (["capture", tiny_model, prompt_file, "--out", fresh, "--tap", 4], "layers are 0 to 3"),
+        (["assemble", taken, "--out", fresh], "cannot assemble"),
+        (["train", taken, "--out", fresh], "cannot use the shards"),
+    ]
+    for arguments, cause in cases:
+        result = leadout(*arguments)
+        assert result.failed and result.message.startswith("error: ") and "\n" not in result.message, (
+            arguments
+        )
+        assert cause in result.message
+        assert not result.out
+    assert not fresh.exists()
+    assert [path.read_text() for path in taken.iterdir()] == ["mine"]
+
+
+def test_help_loads_no_numerics_and_decoding_no_torch(tiny_model, bundle):
+    script = f"""
+import sys, leadout.cli
+assert not {{"numpy", "pydantic"}} & set(sys.modules)
+list(leadout.generate(leadout.Model({str(tiny_model)!r}), ["Hi"], drafter={str(bundle)!r}))
+assert not {{"torch", "transformers"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

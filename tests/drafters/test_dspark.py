@@ -1,0 +1,112 @@
+"""The drafter that is served is the drafter that was trained."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from drafter_fakes import Recorder, eager_engine
+
+from leadout import Model, Sampling
+from leadout.decoding.requests import Request
+from leadout.drafters.dspark import DSpark
+from leadout.drafters.dspark_weights import DSparkConfig, DSparkWeights
+from leadout.drafters.history import History
+from leadout.drafters.mixture import Mixture
+from leadout.training.evaluation import teacher_forced_drafts
+from leadout.weights.buffers import DType
+
+CONFIG = DSparkConfig(
+    hidden=128,
+    vocab=320,
+    draft_vocab=101,
+    layers=2,
+    heads=4,
+    kv_heads=2,
+    head_dim=16,
+    mlp=96,
+    markov_rank=32,
+    block_size=4,
+    window=9,
+    tap_layers=(1, 3),
+    mask_token_id=7,
+    rope_theta=500.0,
+    norm_eps=1e-3,
+)
+PROMPT = tuple(range(10, 70))
+
+
+@pytest.fixture(scope="module")
+def model(tiny_folder):
+    return Model(tiny_folder(hidden_size=128), threads=2)
+
+
+@pytest.fixture(scope="module")
+def sequence(model):
+    recorder = Recorder(CONFIG.tap_layers)
+    request = Request(PROMPT, Sampling(max_tokens=70, temperature=1, seed=0, ignore_end_tokens=True))
+    (reply,) = model.engine(observer=recorder).run([request])
+    return SimpleNamespace(
+        name="one",
+        tokens=np.int32(recorder.inputs[PROMPT]),
+        gen_start=len(PROMPT),
+        first_row=0,
+        temperature=1.0,
+        top_ids=np.int32([token.top_ids for token in reply.tokens[:-1]]),
+        top_logprobs=np.float32([token.top_logprobs for token in reply.tokens[:-1]]),
+        taps=lambda: np.array(recorder.taps[PROMPT]),
+    )
+
+
+def random_drafter(width=128, **changes):
+    config, generator, tensors = CONFIG.model_copy(update=changes), np.random.default_rng(1), {}
+    for name, shape in config.tensor_shapes().items():
+        noise = generator.normal(size=shape)
+        tensors[name] = np.float32(1 + 0.3 * noise if len(shape) == 1 else noise / shape[1] ** 0.5)
+    for name, axis in config.stream_axes().items():
+        np.moveaxis(tensors[name], axis, 0)[width : config.hidden] = 0
+    return DSparkWeights(config, {**tensors, "d2t": 2 * np.arange(config.draft_vocab)})
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(DType.F32, 0.01), (DType.Q8_0, 0.35)])
+@pytest.mark.parametrize(("width", "window", "stride"), [(128, 9, 1), (32, 9, 23), (64, 512, 3), (96, 20, 5)])
+def test_it_gives_the_trainers_logits(model, sequence, dtype, tolerance, width, window, stride):
+    weights = random_drafter(width, window=window)
+    expected = teacher_forced_drafts(weights, model.checkpoint, sequence)
+    network = DSpark(weights, model.processor, model.target.embed, dtype)
+    context, taps, tokens, read = network.open(), sequence.taps(), sequence.tokens.tolist(), 0
+    for index in range(0, 64, stride):
+        anchor = len(PROMPT) + index
+        for position in range(read, anchor, 2):
+            context.extend(taps[position : min(position + 2, anchor)])
+        read = anchor
+        for slot, row in enumerate(network.blocks([context], [tokens[anchor]])[0]):
+            forecast, logits = network.forecast(row, tokens[anchor + slot]), expected.logits[index, slot]
+            np.testing.assert_allclose(
+                forecast.logprobs[:-1], logits - np.logaddexp.reduce(logits), atol=tolerance
+            )
+            confidence = 1 / (1 + np.exp(-forecast.confidence))
+            assert confidence == pytest.approx(expected.confidences[index, slot], abs=tolerance / 4)
+
+
+def test_requests_drafted_together_get_what_each_gets_alone(model, sequence):
+    drafter, taps = Mixture(None, model.network(random_drafter())), sequence.taps()
+    for key, length in enumerate((3, 17, 40) * 2):
+        drafter.start(key, PROMPT[:length], Sampling())
+        drafter.advance(key, taps[:length], [PROMPT[length]])
+    together = [list(itertools.islice(offer, 5)) for offer in drafter.propose([0, 1, 2])]
+    assert together == [list(itertools.islice(drafter.propose([key])[0], 5)) for key in (3, 4, 5)]
+    assert len({tuple(tree) for tree in together}) == 3
+    assert all(guess.token % 3 == 0 for tree in together for guess in tree)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_an_untrained_mixture_changes_no_token(model, temperature):
+    sampling = Sampling(max_tokens=80, temperature=temperature, seed=3, ignore_end_tokens=True)
+    requests = [Request(PROMPT[:length], sampling) for length in (3, 17, 40) * 2]
+    drafter = Mixture(History(4096), model.network(random_drafter()))
+    drafted = list(eager_engine(model, batch=2).run(requests, drafter))
+    for reply, expected in zip(drafted, model.engine().run(requests), strict=True):
+        assert (reply.token_ids, reply.logprobs) == (expected.token_ids, expected.logprobs)
+    # The second time round, history knows the reply.
+    assert len(drafted[3].rounds) < 0.7 * len(drafted[0].rounds)
