@@ -12,49 +12,66 @@ from leadout import Model, Sampling, read_prompts
 from leadout.captures import CaptureWriter, summarise
 from leadout.training.sizing import default_tap_layers
 
+STEPS_PER_TURN = 8
+"""Short turns cancel the machine's drift."""
+
+
+def lap(model, writer, requests, drafters):
+    """The seconds that the same requests take without capture and with it."""
+    engines = [
+        model.engine(batch=len(requests), drafting=drafters[0] is not None, observer=observer)
+        for observer in (None, writer)
+    ]
+    for engine, drafter in zip(engines, drafters, strict=True):
+        for request in requests:
+            engine.submit(request, drafter)
+    seconds, sides = [0.0, 0.0], itertools.cycle([0, 1, 1, 0])
+    while any(engine.pending for engine in engines):
+        side, began = next(sides), time.perf_counter()
+        for _ in range(STEPS_PER_TURN):
+            engines[side].step()
+        # Decoding would not wait, but the disk thread's work must not spill into the other side's turn.
+        while side and writer.backlog:
+            time.sleep(1e-4)
+        seconds[side] += time.perf_counter() - began
+    return seconds
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("prompts")
+parser.add_argument("--weights")
+parser.add_argument("--drafter", default="none")
 parser.add_argument("--batch", type=int, default=1)
-parser.add_argument("--max-tokens", type=int, default=64)
+parser.add_argument("--max-tokens", type=int, default=128)
 parser.add_argument("--seconds", type=float, default=60)
 arguments = parser.parse_args()
 
-model = Model(arguments.model)
-prompts = read_prompts(arguments.prompts, limit=1000)
-requests = iter(model.requests(prompts, Sampling(max_tokens=arguments.max_tokens)))
+model = Model(arguments.model, weights=arguments.weights)
+encoded = model.requests(
+    read_prompts(arguments.prompts, limit=2000), Sampling(max_tokens=arguments.max_tokens)
+)
+requests = (replace(request, name=f"s{number}") for number, request in enumerate(itertools.cycle(encoded)))
 layers = default_tap_layers(model.checkpoint.architecture)
+drafters = [model.drafter(arguments.drafter) for _ in range(2)]
 
 with tempfile.TemporaryDirectory(dir=".") as folder:
-    with CaptureWriter(Path(folder, "capture"), model.checkpoint.identity, layers) as writer:
-        engines = [model.engine(batch=arguments.batch, observer=observer) for observer in (None, writer)]
-        numbers, turns, laps = itertools.count(), itertools.cycle([(0, 1), (1, 0)]), []
+    root, laps = Path(folder, "capture"), []
+    with CaptureWriter(root, model.checkpoint.identity, layers) as writer:
         until = time.monotonic() + arguments.seconds
-        while time.monotonic() < until:
-            for request in itertools.islice(requests, arguments.batch):
-                named = replace(request, name=f"s{next(numbers)}")
-                for engine in engines:
-                    engine.submit(named)
-            # Short turns cancel the machine's drift.
-            lap = [0.0, 0.0]
-            while engines[0].pending:
-                for side in next(turns):
-                    began = time.perf_counter()
-                    for _ in range(8):
-                        engines[side].step()
-                    # The disk thread's work must not spill into the other side's turn.
-                    while side and writer.backlog:
-                        time.sleep(1e-4)
-                    lap[side] += time.perf_counter() - began
-            laps.append(lap)
-        began = time.perf_counter()
-    closing = time.perf_counter() - began
-    summary = summarise(Path(folder, "capture"))
+        while time.monotonic() < until or len(laps) < 2:
+            laps.append(lap(model, writer, list(itertools.islice(requests, arguments.batch)), drafters))
+    summary = summarise(root)
+    tap_bytes = sum(path.stat().st_size for path in root.rglob("taps.bin"))
 
 plain, captured = map(sum, zip(*laps, strict=True))
-ratios = [with_capture / without for without, with_capture in laps]
-margin = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
-print(f"{len(laps)} laps, {summary.tokens / plain:.1f} tokens/s plain")
-print(f"slower by {(captured + closing) / plain - 1:.2%} ± {margin:.2%}, the final seal included")
-values = summary.rows * len(layers) * model.checkpoint.fit.hidden
-print(f"1.0625 bytes per value and {(summary.bytes - 1.0625 * values) / summary.rows:.0f} per token")
+margin = 2 * statistics.stdev(with_it / without for without, with_it in laps) / len(laps) ** 0.5
+print(
+    f"{len(laps)} laps, {summary.tokens / plain:.0f} tokens/s without capture, {len(writer.dropped)} dropped"
+)
+print(f"slower by {captured / plain - 1:.1%} ± {margin:.1%}")
+values, rest = summary.rows * len(layers) * model.checkpoint.fit.hidden, summary.bytes - tap_bytes
+print(
+    f"{tap_bytes / values:.4f} bytes per tap value, and {rest / summary.rows:.0f} per stored token "
+    f"({rest / summary.tokens:.0f} per generated one)"
+)

@@ -1,8 +1,6 @@
 """Accepted length of drafters trained on 8-bit and on BF16 taps of the same replies."""
 
 import argparse
-import itertools
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,13 +31,13 @@ class Both:
 
 
 def capture(arguments):
-    model, until = Model(arguments.model), time.monotonic() + arguments.seconds
+    model = Model(arguments.model, weights=arguments.weights)
     identity, layers = model.checkpoint.identity, default_tap_layers(model.checkpoint.architecture)
     writers = [CaptureWriter(arguments.folder / dtype, identity, layers, tap_dtype=dtype) for dtype in DTYPES]
-    requests = model.requests(read_prompts(arguments.prompts, limit=2000), Sampling(max_tokens=192))
+    prompts = read_prompts(arguments.prompts, limit=arguments.limit)
+    requests = model.requests(prompts, Sampling(max_tokens=192))
     named = (replace(request, name=f"s{number}") for number, request in enumerate(requests))
-    timely = itertools.takewhile(lambda _: time.monotonic() < until, named)
-    replies = list(model.engine(batch=24, observer=Both(writers)).run(timely))
+    replies = list(model.engine(batch=24, observer=Both(writers)).run(named))
     for dtype, writer in zip(DTYPES, writers, strict=True):
         writer.close()
         assemble(arguments.folder / dtype, arguments.folder / f"{dtype}-shards", dev_fraction=0.25)
@@ -63,7 +61,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("folder", type=Path)
 parser.add_argument("--prompts", help="Capture these into the new folder. Without it, train and compare.")
-parser.add_argument("--seconds", type=float, default=90)
+parser.add_argument("--weights")
+parser.add_argument("--limit", type=int, default=300)
 parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--seed", type=int, default=0)
 arguments = parser.parse_args()

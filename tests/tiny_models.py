@@ -89,7 +89,9 @@ def write_tiny_gguf(folder, path, dtype="f32", *, metadata=None, tensors=None, t
     writer = gguf.GGUFWriter(path, family, split_max_tensors=tensors_per_part)
     for key, value in (_gguf_metadata(folder, family, config) | (metadata or {})).items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            unsigned = type(value) is int and value >= 0  # llama.cpp insists on it for counts and ids.
+            kind = gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     for name, values in (_gguf_tensors(folder, family, config) | (tensors or {})).items():
         if values is not None:
             kind = gguf.GGMLQuantizationType[dtype.upper() if values.ndim == 2 else "F32"]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from leadout.api import assemble, bench, capture, generate, learn, train
     from leadout.decoding.requests import Completion, Sampling
     from leadout.errors import LeadoutError
+    from leadout.export import export_drafter, import_drafter
     from leadout.model import Model
     from leadout.progress import Progress
     from leadout.prompts import Message, Prompt, read_prompts
@@ -25,13 +26,15 @@ __all__ = [
     "assemble",
     "bench",
     "capture",
+    "export_drafter",
     "generate",
+    "import_drafter",
     "learn",
     "read_prompts",
     "train",
 ]
 
-_HOMES = ("errors", "progress", "prompts", "api")
+_HOMES = ("errors", "progress", "prompts", "api", "export")
 
 
 def __getattr__(name: str) -> object:

@@ -57,7 +57,10 @@ def learn(
     keep_data: bool = False,
     on_progress: OnProgress = silent,
 ) -> Learned:
-    """Write the bundle `out/drafter` and `out/report.html`. The same call resumes an interrupted run."""
+    """Write the bundle `out/drafter`, `out/drafter.gguf` and `out/report.html`.
+
+    The same call resumes an interrupted run.
+    """
     from leadout.learning.job import run_learning
 
     seconds, requests = _seconds(minutes), _requests(model, prompts, sampling, raw)

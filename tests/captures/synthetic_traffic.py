@@ -1,6 +1,7 @@
 """Traffic whose taps and log-probabilities can be recomputed from its tokens."""
 
 import json
+import time
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -64,6 +65,11 @@ def capture(root, sequences, **options):
         for sequence in sequences:
             sequence.play(writer)
     return root
+
+
+def wait_for_the_disk(writer):
+    while writer.backlog:
+        time.sleep(0.001)
 
 
 def by_name(shards):

@@ -85,6 +85,7 @@ def test_damage_to_shards_is_refused(pristine, tmp_path_factory, which, kind, wh
     [
         ("CAPTURE.json", {"schema": "leadout.capture.v2"}, "schema 'leadout.capture.v2'"),
         ("CAPTURE.json", {"tap_layers": [1, 2]}, "tap layers"),
+        ("CAPTURE.json", {"target": TARGET.model_dump() | {"weights_sha256": "c" * 64}}, "other weights"),
         ("CAPTURE.json", {"seq": "b"}, "wrong name"),
         ("CAPTURE.json", {"window": 2}, "does not fit its prompt"),
         ("TOKENS.json", {"prompt_ids": [1, 8, 15, 23, 29]}, "position 3 are of another token"),
@@ -216,7 +217,9 @@ def test_bad_arguments_are_refused(pristine, tmp_path):
         assemble(pristine / "capture", pristine / "shards")
     with pytest.raises(OptionError, match="dev_fraction"):
         assemble(pristine / "capture", tmp_path / "out", dev_fraction=1)
-    with pytest.raises(CaptureError, match=r"SERIES\.json is missing"):
+    with pytest.raises(OutputError, match="inside the capture"):
+        assemble(pristine / "capture", pristine / "capture/part-000000/shards")
+    with pytest.raises(CaptureError, match="does not exist"):
         assemble(tmp_path / "absent", tmp_path / "out")
     with pytest.raises(CaptureError, match=r"MANIFEST\.json is missing"):
         open_shards(pristine / "capture")

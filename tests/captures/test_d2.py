@@ -88,6 +88,7 @@ def assemble_trees(root, source="generation_verified", **options):
 def test_a_tree_of_the_original_sizes_needs_no_model(tmp_path):
     write_trees(tmp_path, width=15360)
     shards = assemble(tmp_path / "capture", tmp_path / "shards", top20=Top20Tree(tmp_path / "top20"))
+    assert shards.sizes == {"train": 1, "dev": 0, "heldout_legal": 1}
     [stored], [held_out] = shards.split("train"), shards.split("heldout_legal")
     assert (stored.first_row, stored.tokens.tolist(), held_out.name) == (2, SERVED["a"].inputs, "b")
     assert np.array_equal(stored.taps().reshape(133, -1).view("<u4") >> 16, bf16(SERVED["a"], 15360)[2:])

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import leadout
 from leadout import Message, Prompt
 from leadout.captures import CaptureWriter, delete, summarise
-from leadout.captures.space import footprint
+from leadout.captures.space import MIN_CAP, footprint
 from leadout.cli import app
 from leadout.decoding.requests import Request
 from leadout.errors import OutputError, PromptError
@@ -50,6 +50,19 @@ def test_the_estimate_comes_first_and_errs_upward(model, tmp_path):
     leadout.capture(model, list("abcdefgh"), tmp_path / "capture", sampling=sampling, on_progress=seen.append)
     assert seen[0].stage == "estimate"
     assert 1 <= float(seen[0].detail.split()[2]) * 1e6 / footprint(tmp_path / "capture") < 2
+
+
+def test_the_estimate_warns_of_a_disk_that_is_too_small(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("leadout.learning.destination.free_bytes", lambda _: 100_000)
+    leadout.capture(model, ["a"], tmp_path / "capture", sampling=SHORT, on_progress=(seen := []).append)
+    assert seen[0].detail.endswith("but only 0.1 MB are free")
+
+
+def test_a_small_cap_narrows_the_batch_and_drops_nothing(model, tmp_path):
+    prompts, sampling = [f"prompt {number}" for number in range(24)], replace(SHORT, max_tokens=70)
+    captured = leadout.capture(model, prompts, tmp_path / "capture", sampling=sampling, max_bytes=MIN_CAP)
+    assert captured.evicted
+    assert captured.sequences + captured.evicted == 24
 
 
 def test_resuming_adds_only_what_is_missing_and_not_deleted(model, tmp_path):

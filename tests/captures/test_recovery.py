@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from captures.synthetic_traffic import assert_holds, by_name, capture, open_writer, traffic
+from captures.synthetic_traffic import assert_holds, by_name, capture, open_writer, traffic, wait_for_the_disk
 
 from leadout.captures import assemble, recover, summarise
 from leadout.errors import OutputError
@@ -38,8 +38,7 @@ def test_recovery_sorts_the_unsealed(tmp_path):
         for seed, name in enumerate(["whole", "torn", "unlisted"]):
             traffic(name, seed).play(writer)
         traffic("running", generated=100).rows(writer)
-        while writer.backlog:
-            os.sched_yield()
+        wait_for_the_disk(writer)
         with pytest.raises(OutputError, match="another capture is writing"):
             recover(tmp_path / "live")
         root = shutil.copytree(tmp_path / "live", tmp_path / "crashed")

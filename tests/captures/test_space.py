@@ -1,10 +1,10 @@
 import shutil
 
 import pytest
-from captures.synthetic_traffic import by_name, capture, open_writer, traffic
+from captures.synthetic_traffic import by_name, capture, open_writer, traffic, wait_for_the_disk
 
 from leadout.captures import assemble, delete, recording, recover, summarise
-from leadout.captures.space import MIN_CAP
+from leadout.captures.space import MIN_CAP, default_cap
 from leadout.errors import CaptureError, OptionError, OutputError
 
 
@@ -36,6 +36,14 @@ def test_a_sequence_larger_than_the_cap_is_dropped(tmp_path):
         open_writer(tmp_path / "other", max_bytes=0)
 
 
+def test_the_default_cap_evicts_nothing_just_because_the_disk_has_filled(tmp_path, monkeypatch):
+    root = capture(tmp_path / "capture", [traffic(f"s{seed}", seed, generated=900) for seed in range(4)])
+    monkeypatch.setattr("leadout.captures.space.free_bytes", lambda _: 1000)
+    assert default_cap(root) >= disk_used(root) > MIN_CAP
+    monkeypatch.setattr("leadout.captures.space.free_bytes", lambda _: 10**9)
+    assert default_cap(tmp_path / "new") == pytest.approx(4e8, rel=1e-3)
+
+
 def test_a_deleted_sequence_is_gone_and_the_rest_verifies(tmp_path):
     root = tmp_path / "capture"
     with open_writer(root) as writer:
@@ -46,8 +54,7 @@ def test_a_deleted_sequence_is_gone_and_the_rest_verifies(tmp_path):
             delete(root, ["a", "z"])
         delete(root, "b")
         traffic("d", 4).play(writer)
-        while writer.backlog:
-            pass
+        wait_for_the_disk(writer)
         with pytest.raises(OutputError, match="another capture is writing"):
             delete(root, "d")
     assert not list(root.rglob("b"))

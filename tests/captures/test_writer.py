@@ -15,11 +15,12 @@ from captures.synthetic_traffic import (
     capture,
     open_writer,
     traffic,
+    wait_for_the_disk,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.captures import CaptureWriter, assemble, open_shards, parts, recording, store
+from leadout.captures import CaptureWriter, assemble, files, open_shards, parts, recording, recover, store
 from leadout.errors import CaptureError, OptionError, OutputError
 
 
@@ -173,30 +174,56 @@ def test_a_stalled_disk_drops_sequences_and_never_blocks(tmp_path, monkeypatch):
     assert writer.finished == {"s0", "s1", "s2", "later"}
 
 
-@pytest.mark.parametrize("module", [recording, parts], ids=["rows", "receipt"])
-def test_a_full_disk_stops_the_capture_and_keeps_what_was_sealed(tmp_path, monkeypatch, module):
-    def full(path, content):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def limit_disk(patch, root, size):
+    """Like a real disk, it takes what fits of the write that fills it."""
 
-    writer = open_writer(tmp_path / "capture")
-    traffic("kept").play(writer)
-    writer.seal()
+    def append(path, content):
+        content, room = bytes(content), max(0, size - files.bytes_under(root))
+        files.append(path, content[:room])
+        if len(content) > room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    for module in (recording, parts, store):
+        patch.setattr(module, "append", append)
+
+
+def test_a_full_disk_stops_the_capture_and_keeps_what_had_ended(tmp_path, monkeypatch):
+    root = tmp_path / "capture"
+    writer = open_writer(root)
     with monkeypatch.context() as patch:
-        patch.setattr(module, "append", full)
-        traffic("lost").play(writer)
-        with pytest.raises(OutputError, match="No space left"):
+        limit_disk(patch, root, 50_000)
+        traffic("sealed").play(writer)
+        writer.seal()
+        traffic("ended").play(writer)
+        traffic("dropped").finish(writer)
+        traffic("lost", generated=400).play(writer)
+        with pytest.raises(OutputError, match="No space left on device; its 2 sealed"):
             writer.seal()
     traffic("after").play(writer)
     with pytest.raises(OutputError) as raised:
         writer.close()
     assert raised.value is writer.failure
-    assert writer.finished == {"kept"}
-    capture(tmp_path / "capture", [traffic("lost")], resume=True)
-    assert by_name(assemble(tmp_path / "capture", tmp_path / "shards")).keys() == {"kept", "lost"}
+    assert writer.finished == {"sealed", "ended"}
+    capture(root, [traffic("lost")], resume=True)
+    shards = assemble(root, tmp_path / "shards", quarantine_named_errors=True)
+    assert (by_name(shards).keys(), shards.quarantined.keys()) == ({"sealed", "ended", "lost"}, {"dropped"})
+
+
+def test_what_a_full_disk_cannot_seal_waits_for_recovery(tmp_path, monkeypatch):
+    root = tmp_path / "capture"
+    writer = open_writer(root)
+    traffic("ended").play(writer)
+    wait_for_the_disk(writer)
+    with monkeypatch.context() as patch, pytest.raises(OutputError, match="its 0 sealed"):
+        limit_disk(patch, root, files.bytes_under(root) + 10)
+        writer.close()
+    with pytest.raises(CaptureError, match="captures recover"):
+        assemble(root, tmp_path / "shards")
+    assert recover(root).kept == 1
 
 
 def test_a_kill_at_any_step_of_sealing_leaves_a_capture_that_resumes(tmp_path, monkeypatch):
-    root, moments, sync = tmp_path / "capture", [], parts.sync
+    root, moments, sync = tmp_path / "capture", [], files.sync
 
     def copy_then_sync(path):
         moments.append(shutil.copytree(root, tmp_path / f"moment-{len(moments)}"))
@@ -207,7 +234,8 @@ def test_a_kill_at_any_step_of_sealing_leaves_a_capture_that_resumes(tmp_path, m
         writer.seal()
         traffic("b", 1).play(writer)
         traffic("c", 2, generated=100).rows(writer)
-        patch.setattr(parts, "sync", copy_then_sync)
+        for module in (files, parts):
+            patch.setattr(module, "sync", copy_then_sync)
         writer.seal()
     survivors = set()
     for moment in moments:

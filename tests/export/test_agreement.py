@@ -57,7 +57,7 @@ def test_a_drafter_that_counts_is_fully_accepted_after_import(
 def test_trainer_server_and_export_agree_at_each_position(
     layout, traffic, trained, acceptance, bundle_of, imported, model, target, tmp_path
 ):
-    weights, sequences = trained(traffic, **layout), traffic.split("train")[:4] + traffic.split("dev")
+    weights, sequences = trained(traffic, **layout), [*traffic.split("train")[:4], *traffic.split("dev")]
     back = imported(export_drafter(bundle_of(weights), target, tmp_path / "out").path)
     by_trainer = []
     for sequence in sequences:

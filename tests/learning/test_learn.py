@@ -35,6 +35,11 @@ def test_it_leaves_a_drafter_and_proof_of_the_same_output(model, learned):
     assert learned.bundle.parent.stat().st_mode & 0o077 == 0
 
 
+def test_it_also_writes_the_drafter_for_llama_cpp(learned, tiny_model, tmp_path):
+    exported = leadout.export_drafter(learned.bundle, tiny_model, tmp_path / "drafter.gguf")
+    assert (learned.bundle.parent / "drafter.gguf").read_bytes() == exported.path.read_bytes()
+
+
 def test_it_trains_on_the_served_ids_and_never_on_held_out_prompts(model, learned):
     held_out, taught = hold_out(model.requests(map(leadout.Prompt.of, PROMPTS), SAMPLING))
     shards = open_shards(learned.bundle.parent / "work" / "shards")

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from leadout.captures import shard_format as fmt
 from leadout.captures.d2 import Top20Tree, is_d2, list_d2
-from leadout.captures.files import append, examining, sync
+from leadout.captures.files import append, examining, require_outside, sync, sync_tree
 from leadout.captures.frozen import CAPTURE_TREE, COPY_RECEIPT, check_copy
 from leadout.captures.listing import Entry, Listing, list_series
 from leadout.captures.parts import holding_parts
@@ -46,6 +46,7 @@ def assemble(
     capture, out = Path(capture), Path(out)
     if not 0 < dev_fraction < 1:
         raise OptionError(f"dev_fraction must be above 0 and below 1, not {dev_fraction}")
+    require_outside(out, capture)
     require_vacant(out)
     subject = f"cannot assemble the capture {capture}"
     moves = {PurePath(old): Path(new).absolute() for old, new in (path_map or {}).items()}
@@ -56,6 +57,7 @@ def assemble(
             splits = deal(listing.entries, dev_fraction)
         with new_folder(out) as draft:
             manifest = _write(draft, listing, splits, subject, on_progress)
+        sync(out.parent)
     return ShardSet(out, manifest)
 
 
@@ -115,8 +117,7 @@ def _write(
     )
     append(draft / fmt.MANIFEST, manifest.encode())
     append(draft / fmt.CHECKSUMS, manifest.checksums(sha256(manifest.encode())))
-    for path in draft.rglob("*"):
-        sync(path)
+    sync_tree(draft)
     return manifest
 
 

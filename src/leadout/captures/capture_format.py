@@ -9,6 +9,7 @@ from pydantic import Field
 
 from leadout.captures.records import Count, Name, Record, Sha256, sha256
 from leadout.captures.rows import RowFormat, TapDtype
+from leadout.errors import CaptureError
 from leadout.weights.identity import TargetIdentity
 
 SCHEMA: Final = "leadout.capture.v1"
@@ -46,6 +47,10 @@ def sealed_parts(root: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
+def count_unsealed(root: Path) -> int:
+    return sum(1 for place in (RUNNING, FINISHED) for _ in root.glob(f"{place}/*/{HEADER}"))
+
+
 class Tapping(Record):
     """What a row holds."""
 
@@ -57,14 +62,17 @@ class Tapping(Record):
     def row_format(self) -> RowFormat:
         return RowFormat(self.tap_dtype, len(self.tap_layers), self.target.fit.hidden)
 
-    def row_differences(self, other: "Tapping") -> list[str]:
-        """Why rows of the two cannot be mixed, with this one's values first."""
+    def require_same(self, other: "Tapping") -> None:
+        """Refuse to mix rows of two kinds. The message has this one's values first."""
         differences = self.target.fit.differences(other.target.fit)
+        if self.target.weights_sha256 != other.target.weights_sha256:
+            differences.append(f"other weights (from {self.target.source})")
         if self.tap_layers != other.tap_layers:
             differences.append(f"tap layers {self.tap_layers}, not {other.tap_layers}")
         if self.tap_dtype != other.tap_dtype:
             differences.append(f"{self.tap_dtype} taps, not {other.tap_dtype}")
-        return differences
+        if differences:
+            raise CaptureError(f"it was made with {'; '.join(differences)}")
 
 
 class _Versioned(Record):

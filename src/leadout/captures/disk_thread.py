@@ -89,6 +89,7 @@ class DiskThread:
             if self.failure is None and job.sequence not in self.dropped:
                 self._attempt(job)
         except OSError as error:
+            self._store.rescue()
             self.failure = OutputError(
                 f"cannot write the capture {self._root}: {error.strerror or error}; "
                 f"its {len(self._store.sealed_names)} sealed sequences are kept"

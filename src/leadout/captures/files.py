@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from leadout.captures.records import sha256
-from leadout.errors import CaptureError
+from leadout.errors import CaptureError, OutputError
 
 
 def append(path: Path, content: bytes | memoryview) -> None:
@@ -29,6 +29,22 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+
+
+def require_outside(out: Path, capture: Path) -> None:
+    """A stray folder would fail the capture's own checks, or count against its cap."""
+    if Path(os.path.realpath(out)).is_relative_to(os.path.realpath(capture)):
+        raise OutputError(f"{out} lies inside the capture; choose another output")
+
+
+def require_folder(path: Path) -> None:
+    if not path.is_dir():
+        raise CaptureError("it is not a folder" if path.exists() else "it does not exist")
 
 
 def file_size(path: Path) -> int:

@@ -10,11 +10,20 @@ from typing import Literal
 from pydantic import Field
 
 from leadout.captures import capture_format as fmt
-from leadout.captures.files import append, examining, file_size, hash_file, read, sync
+from leadout.captures.files import (
+    append,
+    examining,
+    file_size,
+    hash_file,
+    read,
+    require_outside,
+    sync,
+    sync_tree,
+)
 from leadout.captures.parts import holding_parts
 from leadout.captures.records import Count, Name, Record, Sha256, sha256
 from leadout.captures.verification import read_part, read_series
-from leadout.errors import CaptureError, OutputError
+from leadout.errors import CaptureError
 from leadout.outputs import new_folder
 
 COPY_RECEIPT = "COPY_RECEIPT.json"
@@ -65,8 +74,7 @@ def freeze(capture: str | Path, out: str | Path) -> Frozen:
     """Copy what is sealed by now into the new folder `out`. A writer may be running."""
     root, out = Path(capture), Path(out)
     subject = f"cannot freeze the capture {root}"
-    if out.resolve().is_relative_to(root.resolve()):
-        raise OutputError(f"{out} lies inside the capture; choose another output")
+    require_outside(out, root)
     with examining(subject):
         read_series(root)
     with holding_parts(root), new_folder(out) as draft:
@@ -84,12 +92,12 @@ def freeze(capture: str | Path, out: str | Path) -> Frozen:
         files = tuple(_copy(path, path.relative_to(root), draft / CAPTURE_TREE) for path in sources)
         for path in draft.rglob("*"):
             path.chmod(0o700 if path.is_dir() else 0o600)
-            sync(path)
         receipt = CopyReceipt(
             frozen=True, nonce=secrets.token_hex(16), source=str(root.absolute()), files=files
         )
         append(draft / COPY_RECEIPT, receipt.encode())
-        sync(draft / COPY_RECEIPT)
+        sync_tree(draft)
+    sync(out.parent)
     return Frozen(sequences, len(files), sum(file.size for file in files))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from leadout.captures.capture_format import Series, Tapping, sealed_parts
+from leadout.captures.capture_format import Series, Tapping, count_unsealed, sealed_parts
 from leadout.captures.files import examining
 from leadout.captures.verification import StoredSequence, read_part, read_sequence, read_transcript
 from leadout.errors import CaptureError
@@ -50,11 +50,11 @@ class Listing:
 def list_series(root: Path, series: Series) -> Listing:
     listing = Listing(series)
     stored: set[str] = set()
-    for folder in sealed_parts(root).values():
+    if not (parts := sealed_parts(root)) and count_unsealed(root):
+        raise CaptureError("nothing is sealed yet; if its writer was killed, run `leadout captures recover`")
+    for folder in parts.values():
         part = read_part(folder)
-        listing.named_errors |= part.named_errors
-        for name in part.deleted:
-            listing.named_errors.pop(name, None)
+        listing.named_errors = part.settle(listing.named_errors)
         for name, receipt in part.sequences.items():
             label = f"{folder.name}: sequence {name}"
             with examining(label):
@@ -62,8 +62,6 @@ def list_series(root: Path, series: Series) -> Listing:
                     raise CaptureError("an earlier part holds it too")
                 transcript = read_transcript(folder / name, receipt)
             stored.add(name)
-            # A resumed run has stored what an earlier one dropped.
-            listing.named_errors.pop(name, None)
             if len(transcript.gen_ids) < MIN_GENERATED:
                 listing.too_short += 1
                 continue

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from leadout.captures import capture_format as fmt
-from leadout.captures.files import append, sync
+from leadout.captures.files import append, sync, sync_tree
 from leadout.captures.records import sha256
 from leadout.errors import OutputError
 from leadout.outputs import replace_file
@@ -29,8 +29,7 @@ def seal_part(root: Path, sequences: Mapping[str, fmt.SequenceReceipt], causes: 
     append(folder / fmt.ERROR_COUNT, fmt.ErrorCount(errors=receipt.errors, global_refusal=False).encode())
     append(folder / fmt.FLUSH, fmt.Flush(nonce=nonce).encode())
     append(folder / fmt.FLUSHED, receipt.encode())
-    for path in (*folder.rglob("*"), folder):
-        sync(path)
+    sync_tree(folder)
     part = folder.rename(root / fmt.part_name(max(fmt.sealed_parts(root), default=-1) + 1))
     sync(root)
     return part

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,20 +27,23 @@ def recover(capture: str | Path) -> Recovered:
     with examining(f"cannot recover the capture {root}"):
         series = read_series(root)
         with sole_writer(root), holding_parts(root, to_remove=True):
-            lost = salvage_unsealed(root, series)
+            lost = salvage_unsealed(root, series, {})
             for part in fmt.sealed_parts(root).values():
                 lost |= _mend(part, series, kept)
     return Recovered(len(kept), lost)
 
 
-def salvage_unsealed(root: Path, series: fmt.Series) -> dict[str, str]:
-    """Seal what a killed writer had finished, remove what it had not, and list the latter."""
+def salvage_unsealed(root: Path, series: fmt.Series, dropped: Mapping[str, str]) -> dict[str, str]:
+    """Seal what a stopped writer had finished, remove what it had not, and list the latter."""
     unsealed, running, finished = root / fmt.UNSEALED, root / fmt.RUNNING, root / fmt.FINISHED
     if any(folder.is_symlink() for folder in (unsealed, running, finished)):
         raise CaptureError(f"{fmt.UNSEALED} is or holds a link")
     if not unsealed.exists():
         return {}
-    lost = dict.fromkeys(sorted(subfolders(running)) if running.exists() else (), "it was still running")
+    lost = {}
+    if running.exists():
+        lost = dict.fromkeys(sorted(subfolders(running)), "it was still running")
+        shutil.rmtree(running)  # First, because a full disk has no other room for the receipts.
     journal, sound = _read_journal(root / fmt.JOURNAL), {}
     for entry in sorted(finished.iterdir()) if finished.exists() else ():
         if entry.is_symlink() or not entry.is_dir():
@@ -49,8 +53,8 @@ def salvage_unsealed(root: Path, series: fmt.Series) -> dict[str, str]:
             shutil.rmtree(entry)
         else:
             sound[entry.name] = journal[entry.name]
-    if sound:
-        seal_part(root, sound, {})
+    if finished.exists() and (sound or dropped):
+        seal_part(root, sound, dropped)
     shutil.rmtree(unsealed)
     return lost
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from leadout.captures import shard_format as fmt
 from leadout.captures.capture_format import TapsSource
-from leadout.captures.files import examining, hash_file, read, read_hashed
+from leadout.captures.files import examining, hash_file, read, read_hashed, require_folder
 from leadout.captures.records import sha256
 from leadout.captures.rows import RowFormat
 from leadout.decoding.protocols import Floats
@@ -106,6 +106,11 @@ class ShardSet:
             for name, shards in manifest.splits.items()
         }
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """How many sequences each split holds."""
+        return {name: len(split) for name, split in self._splits.items()}
+
     def split(self, name: str) -> Sequence[CapturedSequence]:
         """Each lookup reads that sequence's tokens and top-20 rows from disk."""
         if name not in self._splits:
@@ -126,6 +131,7 @@ def open_shards(path: str | Path) -> ShardSet:
 
 
 def read_manifest(root: Path) -> fmt.Manifest:
+    require_folder(root)
     content = read(root / fmt.MANIFEST)
     manifest = fmt.Manifest.parse(content, fmt.MANIFEST)
     if read(root / fmt.CHECKSUMS) != manifest.checksums(sha256(content)):

@@ -4,7 +4,7 @@ import math
 import shutil
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -127,9 +127,18 @@ class Store:
         (self._root / fmt.JOURNAL).unlink(missing_ok=True)
         (self._root / fmt.FINISHED).mkdir(mode=0o700)
 
+    def rescue(self) -> None:
+        """After a failed write, seal what had ended. If that fails too, it stays for recovery."""
+        with suppress(OSError, CaptureError):
+            known = fmt.sealed_parts(self._root)
+            salvage_unsealed(self._root, self._series, self._errors)
+            for number, folder in fmt.sealed_parts(self._root).items():
+                if number not in known:
+                    self._count(folder, read_part(folder).sequences)
+
     def close(self) -> None:
-        """Remove what is unsealed, and let another writer in."""
-        shutil.rmtree(self._root / fmt.UNSEALED, ignore_errors=True)
+        """Remove the running sequences, and let another writer in."""
+        shutil.rmtree(self._root / (fmt.RUNNING if self._finished else fmt.UNSEALED), ignore_errors=True)
         self._lock.close()
 
     def _claim(self, name: str, size: int) -> None:
@@ -161,12 +170,8 @@ class Store:
     def _take_stock(self) -> None:
         with examining(f"cannot resume the capture {self._root}"):
             earlier = read_series(self._root)
-            differences = earlier.row_differences(self._series)
-            if earlier.target.weights_sha256 != self._series.target.weights_sha256:
-                differences.append(f"other weights (from {earlier.target.source})")
-            if differences:
-                raise CaptureError(f"it was made with {'; '.join(differences)}")
-            salvage_unsealed(self._root, earlier)
+            earlier.require_same(self._series)
+            salvage_unsealed(self._root, earlier, {})
             for folder in fmt.sealed_parts(self._root).values():
                 part = read_part(folder)
                 self._count(folder, part.sequences)

@@ -8,7 +8,7 @@ from typing import Literal
 from leadout.captures import capture_format as fmt
 from leadout.captures import d2_format
 from leadout.captures.d2 import is_d2, read_flush
-from leadout.captures.files import bytes_under, examining, read_hashed
+from leadout.captures.files import bytes_under, examining, read_hashed, require_folder
 from leadout.captures.frozen import CAPTURE_TREE, COPY_RECEIPT
 from leadout.captures.parts import holding_parts
 from leadout.captures.shard_format import MANIFEST
@@ -58,6 +58,7 @@ class Summary:
 def summarise(path: str | Path) -> Summary:
     root = Path(path)
     with examining(f"cannot inspect {root}"):
+        require_folder(root)
         if (root / COPY_RECEIPT).exists():
             root /= CAPTURE_TREE
         if (root / MANIFEST).exists():
@@ -93,14 +94,14 @@ def _of_shards(root: Path) -> Summary:
 def _of_series(root: Path) -> Summary:
     series, tokens = read_series(root), 0
     summary = Summary("capture", bytes_under(root), series.target.source, series.tap_layers, series.tap_dtype)
-    summary.unsealed = sum(1 for _ in root.glob(f"{fmt.UNSEALED}/*/*/{fmt.HEADER}"))
+    summary.unsealed = fmt.count_unsealed(root)
     for folder in fmt.sealed_parts(root).values():
         try:
             part = read_part(folder)
         except CaptureError as error:
             summary.errors[folder.name] = str(error).removeprefix(f"{folder.name}: ")
             continue
-        summary.errors |= part.named_errors
+        summary.errors = part.settle(summary.errors)
         for name, receipt in part.sequences.items():
             try:
                 content = read_hashed(folder / name / fmt.HEADER, receipt.header_sha256)
@@ -109,7 +110,6 @@ def _of_series(root: Path) -> Summary:
             except CaptureError as error:
                 summary.errors[name] = str(error)
                 continue
-            summary.errors.pop(name, None)
             summary.items.append(SequenceSummary(name, folder.name, source, origin))
             summary.rows += receipt.ids_bytes // 4
             tokens += receipt.generated

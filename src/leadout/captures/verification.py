@@ -1,6 +1,6 @@
 """Reading a capture. Nothing is returned that the receipts do not vouch for."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from leadout.captures import capture_format as fmt
-from leadout.captures.files import examining, file_size, read, read_hashed, subfolders
+from leadout.captures.files import examining, file_size, read, read_hashed, require_folder, subfolders
 from leadout.captures.ledger import check_ledger
 from leadout.captures.records import sha256
 from leadout.captures.rows import Rows
@@ -25,6 +25,11 @@ class Part:
     """Those that no error names."""
     named_errors: dict[str, str]
     deleted: tuple[str, ...]
+
+    def settle(self, earlier: Mapping[str, str]) -> dict[str, str]:
+        """The errors that stand after this part. A resumed run may store what an earlier one dropped."""
+        mended = {*self.sequences, *self.deleted}
+        return {name: cause for name, cause in {**earlier, **self.named_errors}.items() if name not in mended}
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,9 @@ class StoredSequence:
 
 
 def read_series(root: Path) -> fmt.Series:
+    require_folder(root)
+    if not (root / fmt.SERIES).exists():
+        raise CaptureError(f"it is not a folder that `leadout capture` wrote: {fmt.SERIES} is missing")
     return fmt.Series.parse(read(root / fmt.SERIES), fmt.SERIES)
 
 
@@ -92,8 +100,7 @@ def read_transcript(folder: Path, receipt: fmt.SequenceReceipt) -> fmt.Transcrip
 
 def read_sequence(folder: Path, receipt: fmt.SequenceReceipt, series: fmt.Series) -> StoredSequence:
     header = fmt.Header.parse(read_hashed(folder / fmt.HEADER, receipt.header_sha256), fmt.HEADER)
-    if differences := header.row_differences(series):
-        raise CaptureError(f"it was made with {'; '.join(differences)}")
+    header.require_same(series)
     if (header.seq, header.row_bytes) != (folder.name, header.row_format.row_bytes):
         raise CaptureError(f"{fmt.HEADER} has the wrong name or row size")
     transcript = read_transcript(folder, receipt)

@@ -56,19 +56,12 @@ def assemble(
             top20=tree,
             on_progress=show,
         )
-    train, dev = len(shards.split("train")), len(shards.split("dev"))
     if json:
-        print_json(
-            {
-                "train": train,
-                "dev": dev,
-                "too_short": shards.too_short,
-                "quarantined": dict(shards.quarantined),
-            }
-        )
+        print_json(shards.sizes | {"too_short": shards.too_short, "quarantined": dict(shards.quarantined)})
     else:
-        left_out = f"{shards.too_short} too short, {len(shards.quarantined)} quarantined"
-        print(f"{out}: {train:,} sequences to train on, {dev:,} to check by; {left_out}")
+        sizes = ", ".join(f"{size:,} in {split}" for split, size in shards.sizes.items())
+        left_out = f"{shards.too_short:,} too short, {len(shards.quarantined):,} quarantined"
+        print(f"{out}: {sum(shards.sizes.values()):,} sequences, {sizes}; {left_out}")
 
 
 def _old_and_new(text: str) -> tuple[str, Path]:

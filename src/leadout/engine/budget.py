@@ -73,15 +73,15 @@ class Budget:
         self._accepted = self._accepted * _MEMORY + accepted + 0.02
 
         plain = self._costs.seconds(requests)
+        verifying = self._costs.seconds(requests + len(guesses)) / plain
+        drafting = min(drafting_seconds / plain, 1.0)
+        worth = 1 + accepted / requests
         # A drafter's first call after a rest catches up on the text; it would not cost that every time.
-        drafting_seconds = min(drafting_seconds, plain if self._warm else plain / 10)
+        self._spent = self._spent * _MEMORY + verifying + (drafting if self._warm else min(drafting, 0.1))
+        self._worth = self._worth * _MEMORY + worth
         self._warm = True
-        seconds = self._costs.seconds(requests + len(guesses)) + drafting_seconds
-        self._spent = self._spent * _MEMORY + seconds / plain
-        self._worth = self._worth * _MEMORY + 1 + accepted / requests
         if self._worth > self._spent:
             self._next_rest = 1
-        elif not accepted:
-            affordable = int((seconds / plain - 1) / _PROBING_SHARE)
-            self._rest = max(0, min(self._next_rest // 4, affordable))
+        elif (loss := verifying + drafting - worth) > 0:
+            self._rest = min(self._next_rest // 4, int(loss / _PROBING_SHARE))
             self._next_rest = min(2 * self._next_rest, 4 * _LONGEST_REST)

@@ -4,11 +4,12 @@ import math
 import statistics
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from leadout.captures import TapDtype
+from leadout.captures.space import Lengths
 from leadout.decoding.requests import Request
 from leadout.learning.destination import Captured, Destination
 from leadout.model import Model
@@ -42,7 +43,9 @@ def capture_requests(
     destination, context = Destination(out, resume, tap_layers, tap_dtype, max_bytes), model.target.context
     sizes = [(len(request.prompt_token_ids), request.sampling.max_tokens) for request in requests]
     lengths = [(prompt, min(reply, context - prompt)) for prompt, reply in sizes] * passes
-    batch = _batch_size(model, requests)
+    batch = max(
+        1, min(_ENOUGH_ROWS, _room_in_memory(model, lengths), destination.room_at_once(model, lengths))
+    )
     began = time.monotonic()
     with destination.open(model, "decode_capture", lengths, on_progress) as writer:
         engine = model.engine(batch=batch, observer=writer)
@@ -84,7 +87,5 @@ def _repeated(
             yield request.name, Request(request.prompt_token_ids, sampling, name)
 
 
-def _batch_size(model: Model, requests: Iterable[Request]) -> int:
-    context = model.target.context
-    length = statistics.fmean(min(len(r.prompt_token_ids) + r.sampling.max_tokens, context) for r in requests)
-    return max(1, min(_ENOUGH_ROWS, int(_CACHE_BYTES / (length * model.target.cache_bytes_per_token))))
+def _room_in_memory(model: Model, lengths: Lengths) -> int:
+    return int(_CACHE_BYTES / (statistics.fmean(map(sum, lengths)) * model.target.cache_bytes_per_token))

@@ -1,13 +1,14 @@
 """Where a capturing job writes, what it announces first, and what it reports."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from leadout.captures import CaptureWriter, TapDtype
 from leadout.captures.capture_format import TapsSource
 from leadout.captures.rows import RowFormat
-from leadout.captures.space import default_cap, estimate_bytes
+from leadout.captures.space import Lengths, default_cap, estimate_bytes, free_bytes
 from leadout.captures.writer import WINDOW
 from leadout.model import Model
 from leadout.progress import OnProgress, Progress
@@ -38,33 +39,40 @@ class Destination:
     """None takes a share of the free disk."""
 
     def open(
-        self, model: Model, source: TapsSource, lengths: Iterable[tuple[int, int]], on_progress: OnProgress
+        self, model: Model, source: TapsSource, lengths: Lengths, on_progress: OnProgress
     ) -> CaptureWriter:
-        """`lengths` are those of each prompt and of its longest reply, for the estimate."""
-        layers = model.tap_layers(self.tap_layers or default_tap_layers(model.checkpoint.architecture))
-        cap = default_cap(self.out) if self.max_bytes is None else self.max_bytes
-        needed = _estimate(RowFormat(self.tap_dtype, len(layers), model.checkpoint.fit.hidden), lengths)
-        on_progress(Progress("estimate", 1.0, _forecast(needed, cap)))
+        needed = self._estimate(model, lengths)
+        on_progress(Progress("estimate", 1.0, _forecast(needed, self._cap, free_bytes(self.out))))
         return CaptureWriter(
             self.out,
             model.checkpoint.identity,
-            layers,
+            self._layers(model),
             resume=self.resume,
             tap_dtype=self.tap_dtype,
-            max_bytes=cap,
+            max_bytes=self._cap,
             taps_source=source,
         )
 
+    def room_at_once(self, model: Model, lengths: Lengths) -> int:
+        """How many sequences may run together. They cannot be evicted, so they must fit half the cap."""
+        longest = max(lengths, key=lambda length: min(length[0], WINDOW) + length[1])
+        return self._cap // (2 * self._estimate(model, [longest]))
 
-def _estimate(row_format: RowFormat, lengths: Iterable[tuple[int, int]]) -> int:
-    sequences = rows = generated = unstored = 0
-    for prompt, reply in lengths:
-        sequences, generated = sequences + 1, generated + reply
-        rows, unstored = rows + min(prompt, WINDOW) + reply, unstored + max(0, prompt - WINDOW)
-    return estimate_bytes(row_format, sequences=sequences, rows=rows, generated=generated, bare=unstored)
+    @cached_property
+    def _cap(self) -> int:
+        return default_cap(self.out) if self.max_bytes is None else self.max_bytes
+
+    def _layers(self, model: Model) -> tuple[int, ...]:
+        return model.tap_layers(self.tap_layers or default_tap_layers(model.checkpoint.architecture))
+
+    def _estimate(self, model: Model, lengths: Lengths) -> int:
+        row_format = RowFormat(self.tap_dtype, len(self._layers(model)), model.checkpoint.fit.hidden)
+        return estimate_bytes(row_format, lengths, WINDOW)
 
 
-def _forecast(needed: int, cap: int) -> str:
+def _forecast(needed: int, cap: int, free: int) -> str:
     if needed <= cap:
-        return f"at most {needed / 1e6:,.1f} MB of disk"
-    return f"at most the cap of {cap / 1e6:,.1f} MB of disk, past which the oldest replies go"
+        forecast = f"at most {needed / 1e6:,.1f} MB of disk"
+    else:
+        forecast = f"at most the cap of {cap / 1e6:,.1f} MB of disk, past which the oldest replies go"
+    return forecast if min(needed, cap) <= free else f"{forecast}, but only {free / 1e6:,.1f} MB are free"

@@ -10,9 +10,11 @@ from pathlib import Path
 from leadout.benchmark.job import comparable, summarise
 from leadout.benchmark.race import HISTORY, MIXTURE, own_contenders, race
 from leadout.benchmark.results import completions_of, speed_ratio
+from leadout.bundles import read_bundle
 from leadout.captures import assemble, open_shards
 from leadout.decoding.requests import Request
 from leadout.errors import PromptError
+from leadout.export import export_gguf
 from leadout.learning.capturing import Captured, capture_requests
 from leadout.learning.outcome import Learned
 from leadout.learning.report import render_report
@@ -48,12 +50,15 @@ def run_learning(
         captured = _capture(model, taught, workspace, _CAPTURE_SHARE * seconds, on_progress)
         left = max(seconds - workspace.record.capture_seconds, (1 - _CAPTURE_SHARE) * seconds)
         curve = _train(model, workspace, left, on_progress)
+        export_gguf(read_bundle(workspace.bundle), model.checkpoint, workspace.gguf)
 
         contenders = own_contenders(model, [workspace.bundle], batch=1, split=True)
         patience = max(_MEASURE_SHARE * seconds, _MIN_MEASURE_SECONDS)
         laps = race(contenders, held_out, batch=1, seconds=patience, on_progress=on_progress)
         benchmark, gain = summarise(model, held_out, laps, batch=1), speed_ratio(laps[MIXTURE], laps[HISTORY])
-        learned = Learned(workspace.bundle, workspace.report, benchmark, gain, captured, curve)
+        learned = Learned(
+            workspace.bundle, workspace.gguf, workspace.report, benchmark, gain, captured, curve
+        )
         page = render_report(learned, completions_of(laps[MIXTURE]), model.checkpoint.tokenizer)
         replace_file(workspace.report, page.encode())
         workspace.finish(keep_data)

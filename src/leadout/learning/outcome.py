@@ -12,6 +12,8 @@ from leadout.training.curve import CurvePoint
 @dataclass(frozen=True)
 class Learned:
     bundle: Path
+    gguf: Path
+    """The trained network alone, for llama.cpp."""
     report: Path
     benchmark: Benchmark
     """On prompts that were held out from everything else."""

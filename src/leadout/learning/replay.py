@@ -42,14 +42,17 @@ def replay_conversations(
     on_progress: OnProgress,
 ) -> Captured:
     """Store each distinct assistant message as a sequence, up to `sampling.max_tokens` of it."""
+    turn_end = [] if raw else _turn_end(model.checkpoint.tokenizer)
     exchanges = {
         exchange.request.name: exchange
         for conversation in conversations
-        for exchange in _exchanges(model, conversation, sampling, raw)
+        for exchange in _exchanges(model, conversation, sampling, raw, turn_end)
     }
     if not exchanges:
-        raise PromptError("there is nothing to replay: no conversation has an assistant's reply to a user")
-    lengths = ((len(each.request.prompt_token_ids), len(each.reply)) for each in exchanges.values())
+        raise PromptError(
+            "there is nothing to replay: no prompt is a list of chat messages with an assistant's reply to a user"
+        )
+    lengths = [(len(each.request.prompt_token_ids), len(each.reply)) for each in exchanges.values()]
     began = time.monotonic()
     with destination.open(model, "prefill_replay", lengths, on_progress) as writer:
         stored = writer.finished | writer.deleted
@@ -63,7 +66,9 @@ def replay_conversations(
     return Captured.by(writer)
 
 
-def _exchanges(model: Model, conversation: Prompt, sampling: Sampling, raw: bool) -> Iterator[_Exchange]:
+def _exchanges(
+    model: Model, conversation: Prompt, sampling: Sampling, raw: bool, turn_end: Sequence[int]
+) -> Iterator[_Exchange]:
     tokenizer, opening = model.checkpoint.tokenizer, ""
     messages = (*conversation.messages, Message("assistant", conversation.reply))
     for index, message in enumerate(messages[1:], 1):
@@ -72,7 +77,7 @@ def _exchanges(model: Model, conversation: Prompt, sampling: Sampling, raw: bool
         [request] = model.requests([Prompt(messages[:index], conversation.origin)], sampling, raw=raw)
         prompt = request.prompt_token_ids
         try:
-            whole = (*_encode_reply(tokenizer, message.content), *(() if raw else _turn_end(tokenizer)))
+            whole = (*_encode_reply(tokenizer, message.content), *turn_end)
         except PromptError as error:
             raise PromptError(f"{conversation.origin}: {error}") from error
         reply = whole[: min(sampling.max_tokens, model.target.context - len(prompt))]

@@ -36,6 +36,7 @@ class Workspace:
         self.out = out
         self.record = record
         self.bundle = out / "drafter"
+        self.gguf = out / "drafter.gguf"
         self.report = out / "report.html"
         self.capture = out / _WORK / "capture"
         self.shards = out / _WORK / "shards"

@@ -16,11 +16,11 @@ from leadout.drafters.dspark_weights import DSparkWeights
 from leadout.errors import OptionError, TrainingError
 from leadout.progress import OnProgress, Progress, silent
 from leadout.training.batches import Span
+from leadout.training.curve import CurvePoint
 from leadout.training.deck import Deck
 from leadout.training.evaluation import accepted_length
 from leadout.training.learner import Learner, Material
 from leadout.training.sizing import choose_size
-from leadout.training.curve import CurvePoint
 from leadout.training.state import damaged, load_state, save_state
 from leadout.weights.checkpoint import Checkpoint
 

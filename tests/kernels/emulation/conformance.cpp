@@ -1,5 +1,6 @@
 // Checks a kernel set that this machine can only emulate against the portable one, which the Python
 // tests check against references. Prints a line for each failure.
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <deque>
@@ -50,6 +51,8 @@ Matrix random_matrix(int dtype, int rows) {
     auto* halves = reinterpret_cast<uint16_t*>(&data[at]);
     if (DType(dtype) == DType::f32) {
       __builtin_memcpy(halves, numbers.data(), kTile * sizeof(float));
+    } else if (DType(dtype) == DType::bf16) {
+      for (int i = 0; i < kTile; ++i) halves[i] = std::bit_cast<uint32_t>(numbers[i]) >> 16;
     } else {
       portable.to_half(numbers.data(), values == 256 ? 2 * kTile : kTile, halves);
     }
