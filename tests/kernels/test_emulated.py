@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from leadout.kernels._native import usable_kernel_sets
+
 EMULATION = Path(__file__).parent / "emulation"
 SOURCES = Path(__file__).parents[2] / "csrc"
 
@@ -25,6 +27,8 @@ pytestmark = pytest.mark.skipif(
     ids=["neon", "avx512"],
 )
 def test_it_agrees_with_the_portable_kernels(tmp_path, name, compiler, flags, runner):
+    if name in usable_kernel_sets():
+        pytest.skip("this processor runs it, so the other tests cover it")
     build = [compiler, "-std=c++20", "-O1", "-ffp-contract=off", f"-I{SOURCES}", *flags]
     objects = [tmp_path / f"{kernel_set}.o" for kernel_set in (name, "portable")]
     for target in objects:

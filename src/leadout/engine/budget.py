@@ -28,6 +28,7 @@ class Budget:
         self._promised = self._accepted = 2.0
         # Recent drafted steps: what they took and what their tokens were worth, both in plain steps.
         self._spent = self._worth = 0.0
+        self._requests = 1
         self._rest = 0
         self._next_rest = 1
         self._warm = False
@@ -76,10 +77,12 @@ class Budget:
         verifying = self._costs.seconds(requests + len(guesses)) / plain
         drafting = min(drafting_seconds / plain, 1.0)
         worth = 1 + accepted / requests
+        # What paid under one load says little about another.
+        memory = _MEMORY * min(requests / self._requests, self._requests / requests)
         # A drafter's first call after a rest catches up on the text; it would not cost that every time.
-        self._spent = self._spent * _MEMORY + verifying + (drafting if self._warm else min(drafting, 0.1))
-        self._worth = self._worth * _MEMORY + worth
-        self._warm = True
+        self._spent = self._spent * memory + verifying + (drafting if self._warm else min(drafting, 0.1))
+        self._worth = self._worth * memory + worth
+        self._requests, self._warm = requests, True
         if self._worth > self._spent:
             self._next_rest = 1
         elif (loss := verifying + drafting - worth) > 0:
