@@ -1,7 +1,10 @@
-"""Assembly's speed, and its and the trainer's memory, on synthetic rows. Run one stage per process."""
+"""Assembly's speed, and its and the trainer's peak memory, as a synthetic capture grows."""
 
 import argparse
+import multiprocessing
+import os
 import resource
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,46 +16,76 @@ from leadout.training.sizing import default_tap_layers
 from leadout.weights.checkpoint import open_checkpoint
 
 PROMPT, REPLY = 50, 250
+SEQUENCES_PER_PART = 40
+TRAINING_STEPS = 20
 
 
-def write(arguments):
-    checkpoint, random = open_checkpoint(arguments.model), np.random.default_rng(0)
+def grow(model, root, tokens):
+    checkpoint, random = open_checkpoint(model), np.random.default_rng(tokens)
     layers = default_tap_layers(checkpoint.architecture)
     taps = random.standard_normal((PROMPT + REPLY - 1, len(layers), checkpoint.fit.hidden), np.float32)
     logprobs = tuple(-1.0 - rank for rank in range(20))
-    tokens = [Token(first, -1.0, tuple(range(first, first + 20)), logprobs) for first in range(5000)]
-    root = arguments.folder / "capture"
-    with CaptureWriter(root, checkpoint.identity, layers, taps_source="synthetic") as writer:
-        for number in range(arguments.tokens // REPLY):
-            ids = random.integers(len(tokens), size=PROMPT + REPLY).tolist()
+    vocabulary = [Token(first, -1.0, tuple(range(first, first + 20)), logprobs) for first in range(5000)]
+    with CaptureWriter(root, checkpoint.identity, layers, taps_source="synthetic", resume=True) as writer:
+        for number in range(len(writer.finished), tokens // REPLY):
+            ids = random.integers(len(vocabulary), size=PROMPT + REPLY).tolist()
             request = Request(tuple(ids[:PROMPT]), name=f"s{number}")
-            reply = tuple(tokens[token] for token in ids[PROMPT:])
+            reply = tuple(vocabulary[token] for token in ids[PROMPT:])
             writer.on_rows(request, 0, ids[:-1], taps)
             writer.on_finish(request, Completion(request.prompt_token_ids, reply, "", "length", (), 0.0))
-            if number % 40 == 39:
+            if (number + 1) % SEQUENCES_PER_PART == 0:
                 writer.seal()
 
 
-def time_assembly(arguments):
+def forget(root):
+    """Drop these files from the page cache, so that they are read from the disk."""
+    for path in filter(Path.is_file, root.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def time_assembly(root, out):
     began = time.perf_counter()
-    assemble(arguments.folder / "capture", arguments.folder / "shards")
-    seconds, size = time.perf_counter() - began, summarise(arguments.folder / "capture").bytes / 1e6
-    print(f"{size:,.0f} MB in {seconds:.2f} s, {size / seconds:.0f} MB/s")
+    assemble(root, out)
+    return time.perf_counter() - began, peak_mebibytes()
 
 
-def train(arguments):
+def train(model, shards):
     from leadout.training.trainer import train_dspark
 
-    shards = open_shards(arguments.folder / "shards")
-    train_dspark(shards, open_checkpoint(arguments.model), seconds=0, steps=20, threads=2)
+    train_dspark(open_shards(shards), open_checkpoint(model), seconds=0, steps=TRAINING_STEPS, threads=2)
+    return peak_mebibytes()
 
 
-STAGES = {"write": write, "assemble": time_assembly, "train": train}
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("stage", choices=STAGES)
-parser.add_argument("model")
-parser.add_argument("folder", type=Path)
-parser.add_argument("--tokens", type=int, default=100_000)
-arguments = parser.parse_args()
-STAGES[arguments.stage](arguments)
-print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
+def peak_mebibytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def in_a_new_process(stage, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(stage, arguments)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        root = Path(folder, "capture")
+        for tokens in sorted(arguments.tokens):
+            shards = Path(folder, f"shards-{tokens}")
+            in_a_new_process(grow, arguments.model, root, tokens)
+            megabytes = summarise(root).bytes / 1e6
+            forget(root)
+            seconds, assembler = in_a_new_process(time_assembly, root, shards)
+            trainer = in_a_new_process(train, arguments.model, shards)
+            print(
+                f"{tokens:,} tokens: {megabytes:,.0f} MB in {seconds:.2f} s, {megabytes / seconds:.0f} MB/s; "
+                f"assembly peaks at {assembler:.0f} MiB, and training at {trainer:.0f} MiB",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
