@@ -3,7 +3,8 @@
 import argparse
 import multiprocessing
 import os
-import resource
+import re
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -58,7 +59,8 @@ def train(model, shards):
 
 
 def peak_mebibytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Not getrusage, whose peak a new process inherits from its parent."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def in_a_new_process(stage, *arguments):
@@ -80,6 +82,7 @@ def main():
             forget(root)
             seconds, assembler = in_a_new_process(time_assembly, root, shards)
             trainer = in_a_new_process(train, arguments.model, shards)
+            shutil.rmtree(shards)
             print(
                 f"{tokens:,} tokens: {megabytes:,.0f} MB in {seconds:.2f} s, {megabytes / seconds:.0f} MB/s; "
                 f"assembly peaks at {assembler:.0f} MiB, and training at {trainer:.0f} MiB",

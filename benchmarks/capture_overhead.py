@@ -57,10 +57,14 @@ drafters = [model.drafter(arguments.drafter) for _ in range(2)]
 
 with tempfile.TemporaryDirectory(dir=".") as folder:
     root, laps = Path(folder, "capture"), []
-    with CaptureWriter(root, model.checkpoint.identity, layers) as writer:
+    with CaptureWriter(root, model.checkpoint.identity, layers, seal_seconds=86400) as writer:
         until = time.monotonic() + arguments.seconds
         while time.monotonic() < until or len(laps) < 2:
             laps.append(lap(model, writer, list(itertools.islice(requests, arguments.batch)), drafters))
+        time.sleep(0.1)  # The kernels' threads spin for a while after a pass.
+        before = time.process_time()
+    # Decoding does not wait for the disk to sync, but it does lose the processor time of sealing.
+    sealing = time.process_time() - before
     summary = summarise(root)
     tap_bytes = sum(path.stat().st_size for path in root.rglob("taps.bin"))
 
@@ -69,7 +73,7 @@ margin = 2 * statistics.stdev(with_it / without for without, with_it in laps) / 
 print(
     f"{len(laps)} laps, {summary.tokens / plain:.0f} tokens/s without capture, {len(writer.dropped)} dropped"
 )
-print(f"slower by {captured / plain - 1:.1%} ± {margin:.1%}")
+print(f"slower by {(captured + sealing) / plain - 1:.1%} ± {margin:.1%}")
 values, rest = summary.rows * len(layers) * model.checkpoint.fit.hidden, summary.bytes - tap_bytes
 print(
     f"{tap_bytes / values:.4f} bytes per tap value, and {rest / summary.rows:.0f} per stored token "

@@ -23,7 +23,7 @@ from leadout.captures.splits import dev_prompts
 from leadout.errors import CaptureError, OptionError, OutputError
 
 SEQUENCE_FILES = ["CAPTURE.json", "TOKENS.json", "ids.bin", "ledger.jsonl", "taps.bin", "top20.safetensors"]
-DAMAGES = ["change", "truncate", "extend", "remove", "swap", "link"]
+DAMAGES = ["change", "truncate", "extend", "remove", "swap", "rotate", "link"]
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +48,9 @@ def damage(kind, path, other, original, where):
     elif kind == "link":
         path.symlink_to(original)
     elif kind != "remove":
-        path.write_bytes(
-            {"truncate": content[:where], "extend": content + b" ", "swap": other.read_bytes()}[kind]
-        )
+        cut = max(1, where)
+        results = {"truncate": content[:where], "extend": content + b" ", "swap": other.read_bytes()}
+        path.write_bytes((results | {"rotate": content[cut:] + content[:cut]})[kind])
 
 
 def refusal(root):
@@ -69,6 +69,22 @@ def test_damage_to_a_sequence_is_refused_by_name(pristine, tmp_path_factory, nam
     path = f"part-000000/a/{name}"
     damage(kind, root / path, root / "part-000000/b" / name, pristine / "capture" / path, where)
     assert f"part-000000: sequence a: {name} " in refusal(root)
+
+
+def test_rows_or_folders_that_trade_places_are_refused(part):
+    rows = np.fromfile(part / "b/taps.bin", np.uint8).reshape(10, -1)
+    rows[[3, 4]] = rows[[4, 3]]
+    rows.tofile(part / "b/taps.bin")
+    assert "sequence b: taps.bin has changed at position 3" in refusal(part.parent)
+    for old, new in ("ac", "ba", "cb"):
+        (part / old).rename(part / new)
+    assert "sequence a: TOKENS.json has changed" in refusal(part.parent)
+
+
+def test_a_sequence_too_short_to_use_is_verified_too(tmp_path):
+    root = capture(tmp_path / "capture", [traffic("a"), traffic("short", 1, generated=2)])
+    (root / "part-000000/short/ledger.jsonl").write_text("")
+    assert "sequence short: ledger.jsonl has changed" in refusal(root)
 
 
 @given(which=st.integers(0, 5), kind=st.sampled_from(DAMAGES), where=st.integers(0, 10_000))

@@ -52,6 +52,13 @@ def test_recovery_sorts_the_unsealed(tmp_path):
     assert by_name(assemble(root, tmp_path / "shards")).keys() == {"whole"}
 
 
+def test_a_summary_shows_rows_that_were_cut_off(tmp_path):
+    root = capture(tmp_path / "capture", [traffic("a"), traffic("b", 1)])
+    os.truncate(root / "part-000000/a/taps.bin", 100)
+    summary = summarise(root)
+    assert (summary.sequences, summary.errors) == (1, {"a": "taps.bin has 100 bytes, not 1360"})
+
+
 def test_recovery_sets_damage_aside_and_keeps_the_rest(tmp_path):
     root = capture(tmp_path / "capture", [traffic(name, seed) for seed, name in enumerate("abc")])
     capture(root, [traffic("d", 4)], resume=True)

@@ -82,3 +82,22 @@ def test_deletion_reaches_what_recovery_set_aside(tmp_path):
     delete(root, "a")
     assert not list(root.rglob("a"))
     assert summarise(root).sequences == 1
+    with open_writer(root, resume=True) as writer:
+        assert writer.deleted == {"a"}
+
+
+def test_a_deletion_is_remembered_after_its_part_is_evicted(tmp_path):
+    root = capture(tmp_path / "capture", [traffic("a"), traffic("b", 1)])
+    delete(root, "a")
+    later = [traffic(f"s{seed}", seed, generated=400) for seed in range(6)]
+    capture(root, later, resume=True, max_bytes=MIN_CAP)
+    with open_writer(root, resume=True) as writer:
+        assert ("b" in writer.finished, writer.deleted) == (False, {"a"})
+
+
+def test_deletion_reaches_a_part_whose_eviction_was_cut_short(tmp_path):
+    root = capture(tmp_path / "capture", [traffic("a")])
+    (root / "unsealed").mkdir()
+    (root / "part-000000").rename(root / "unsealed/part-000000")
+    delete(root, "a")
+    assert not list(root.rglob("a"))

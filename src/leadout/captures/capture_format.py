@@ -15,6 +15,7 @@ from leadout.weights.identity import TargetIdentity
 SCHEMA: Final = "leadout.capture.v1"
 
 SERIES = "SERIES.json"
+DELETED = "DELETED.json"
 RUNNING = "unsealed/running"
 FINISHED = "unsealed/finished"
 JOURNAL = "unsealed/RECEIPTS.jsonl"
@@ -81,6 +82,12 @@ class _Versioned(Record):
 
 class Series(Tapping, _Versioned):
     """Marks a folder as a capture's root."""
+
+
+class Deleted(_Versioned):
+    """Outlives the parts, so that a resumed run never stores these sequences again."""
+
+    names: tuple[Name, ...] = ()
 
 
 class Header(Tapping, _Versioned):

@@ -37,7 +37,7 @@ class Header(_Versioned):
 
 
 class LedgerLine(fmt.Batch, _Versioned):
-    pass
+    round: Count = 0
 
 
 class ErrorLine(fmt.ErrorReport, _Versioned):

@@ -7,13 +7,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from leadout.captures import capture_format as fmt
-from leadout.captures.files import examining, subfolders
+from leadout.captures.files import examining, subfolders, sync
 from leadout.captures.parts import holding_parts, reissue, sole_writer
 from leadout.captures.records import NAME_PATTERN
-from leadout.captures.verification import read_receipt, read_series
+from leadout.captures.verification import read_deleted, read_receipt, read_series
 from leadout.errors import CaptureError, OptionError
+from leadout.outputs import replace_file
 
-_UNSEALED_PLACES = (fmt.RUNNING, fmt.FINISHED)
+_UNSEALED_PLACES = (fmt.RUNNING, fmt.FINISHED, f"{fmt.UNSEALED}/part-*")
+"""The last is what a kill leaves of a part that was being evicted."""
 _REJECTED_PLACES = (f"{fmt.REJECTED}/*", f"{fmt.REJECTED}/*/part-*")
 
 
@@ -36,11 +38,14 @@ def delete(capture: str | Path, names: str | Iterable[str]) -> None:
         listed = (receipt.sequences for receipt in receipts.values())
         if unknown := wanted.difference((folder.name for folder in folders), *listed):
             raise CaptureError(f"it has no sequence named {min(unknown)}")
+        deleted = fmt.Deleted(names=tuple(sorted(read_deleted(root) | wanted)))
+        replace_file(root / fmt.DELETED, deleted.encode())
+        sync(root)
         for part, receipt in receipts.items():
             if doomed := sorted(wanted & receipt.sequences.keys()):
                 rest = {name: sequence for name, sequence in receipt.sequences.items() if name not in wanted}
-                deleted = (*receipt.deleted, *doomed)
-                reissue(part, receipt.model_copy(update={"sequences": rest, "deleted": deleted}))
+                gone = (*receipt.deleted, *doomed)
+                reissue(part, receipt.model_copy(update={"sequences": rest, "deleted": gone}))
         for folder in folders:
             shutil.rmtree(folder)
 

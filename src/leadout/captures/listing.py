@@ -7,7 +7,7 @@ from pathlib import Path
 
 from leadout.captures.capture_format import Series, Tapping, count_unsealed, sealed_parts
 from leadout.captures.files import examining
-from leadout.captures.verification import StoredSequence, read_part, read_sequence, read_transcript
+from leadout.captures.verification import StoredSequence, read_part, read_sequence, read_taps, read_transcript
 from leadout.errors import CaptureError
 
 MIN_GENERATED = 3
@@ -60,12 +60,13 @@ def list_series(root: Path, series: Series) -> Listing:
             with examining(label):
                 if name in stored:
                     raise CaptureError("an earlier part holds it too")
+                stored.add(name)
+                load = partial(read_sequence, folder / name, receipt, series)
+                if receipt.generated < MIN_GENERATED:
+                    read_taps(load())  # Unused, but damage here casts doubt on the disk.
+                    listing.too_short += 1
+                    continue
                 transcript = read_transcript(folder / name, receipt)
-            stored.add(name)
-            if len(transcript.gen_ids) < MIN_GENERATED:
-                listing.too_short += 1
-                continue
-            load = partial(read_sequence, folder / name, receipt, series)
             listing.entries.append(
                 Entry(label, load, receipt.taps_bytes, transcript.prompt_sha256, transcript.source_docs)
             )

@@ -15,7 +15,7 @@ from leadout.captures.parts import holding_parts, seal_part, sole_writer
 from leadout.captures.recording import Provenance, Recording, Segment
 from leadout.captures.recovery import salvage_unsealed
 from leadout.captures.space import ROOT_OVERHEAD, SEQUENCE_OVERHEAD, footprint
-from leadout.captures.verification import read_part, read_series
+from leadout.captures.verification import read_deleted, read_part, read_series
 from leadout.decoding.protocols import Floats
 from leadout.decoding.requests import Completion, Request
 from leadout.errors import CaptureError
@@ -172,6 +172,7 @@ class Store:
             earlier = read_series(self._root)
             earlier.require_same(self._series)
             salvage_unsealed(self._root, earlier, {})
+            self.deleted_names = read_deleted(self._root)
             for folder in fmt.sealed_parts(self._root).values():
                 part = read_part(folder)
                 self._count(folder, part.sequences)

@@ -13,7 +13,7 @@ from leadout.captures.frozen import CAPTURE_TREE, COPY_RECEIPT
 from leadout.captures.parts import holding_parts
 from leadout.captures.shard_format import MANIFEST
 from leadout.captures.shards import read_manifest, read_sidecar
-from leadout.captures.verification import read_part, read_series, read_transcript
+from leadout.captures.verification import check_sizes, read_part, read_series, read_transcript
 from leadout.errors import CaptureError
 
 
@@ -39,7 +39,7 @@ class Summary:
     """Positions with taps, those of prompts included."""
     unsealed: int = 0
     errors: dict[str, str] = field(default_factory=dict)
-    """The dropped sequences and unreadable parts, each with the cause."""
+    """The dropped or visibly damaged sequences and the unreadable parts, each with the cause."""
     items: list[SequenceSummary] = field(default_factory=list)
 
     @property
@@ -104,6 +104,7 @@ def _of_series(root: Path) -> Summary:
         summary.errors = part.settle(summary.errors)
         for name, receipt in part.sequences.items():
             try:
+                check_sizes(folder / name, receipt)
                 content = read_hashed(folder / name / fmt.HEADER, receipt.header_sha256)
                 source = fmt.Header.parse(content, fmt.HEADER).taps_source
                 origin = read_transcript(folder / name, receipt).origin

@@ -54,6 +54,11 @@ def read_series(root: Path) -> fmt.Series:
     return fmt.Series.parse(read(root / fmt.SERIES), fmt.SERIES)
 
 
+def read_deleted(root: Path) -> frozenset[str]:
+    path = root / fmt.DELETED
+    return frozenset(fmt.Deleted.parse(read(path), fmt.DELETED).names if path.exists() else ())
+
+
 def read_part(folder: Path) -> Part:
     with examining(folder.name):
         receipt, errors = read_receipt(folder)
@@ -115,8 +120,8 @@ def read_sequence(folder: Path, receipt: fmt.SequenceReceipt, series: fmt.Series
 def read_taps(sequence: StoredSequence) -> Rows:
     """From the header's first row to the last token but one. The last never was an input."""
     folder, receipt, header = sequence.folder, sequence.receipt, sequence.header
-    rows = _read_rows(folder / fmt.TAPS, receipt.taps_bytes, header.row_bytes)
-    ids = _read_rows(folder / fmt.IDS, receipt.ids_bytes, 4)
+    check_sizes(folder, receipt)
+    rows, ids = _read_rows(folder / fmt.TAPS, header.row_bytes), _read_rows(folder / fmt.IDS, 4)
     ledger = read_hashed(folder / fmt.LEDGER, receipt.ledger_sha256)
     batches = (sequence.ledger_line.parse(line, fmt.LEDGER) for line in ledger.splitlines())
     gapless = check_ledger(batches, header, len(sequence.transcript.prompt_ids), rows, ids)
@@ -154,9 +159,14 @@ def named_errors(reports: Sequence[fmt.ErrorReport], total: fmt.ErrorTotal, flus
     return named
 
 
-def _read_rows(path: Path, size: int, row_bytes: int) -> Rows:
-    if (found := file_size(path)) != size:
-        raise CaptureError(f"{path.name} has {found} bytes, not {size}")
-    if size % row_bytes:
+def check_sizes(folder: Path, receipt: fmt.RowsReceipt) -> None:
+    for name, size in ((fmt.TAPS, receipt.taps_bytes), (fmt.IDS, receipt.ids_bytes)):
+        if (found := file_size(folder / name)) != size:
+            raise CaptureError(f"{name} has {found} bytes, not {size}")
+
+
+def _read_rows(path: Path, row_bytes: int) -> Rows:
+    content = np.fromfile(path, np.uint8)
+    if len(content) % row_bytes:
         raise CaptureError(f"{path.name} ends within a row")
-    return np.fromfile(path, np.uint8).reshape(-1, row_bytes)
+    return content.reshape(-1, row_bytes)

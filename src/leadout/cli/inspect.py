@@ -35,7 +35,8 @@ def inspect(
         "tokens": summary.tokens and f"{summary.tokens:,} generated",
         "rows": f"{summary.rows:,}",
         "bytes": f"{summary.bytes:,}",
-        "unsealed": summary.unsealed and f"{summary.unsealed:,}",
+        "unsealed": summary.unsealed
+        and f"{summary.unsealed:,}; if no capture is running, run `leadout captures recover`",
         "errors": f"{len(summary.errors):,}",
     }
     lines = [f"{name:10} {value}" for name, value in facts.items() if value]

@@ -50,7 +50,7 @@ def replay_conversations(
     }
     if not exchanges:
         raise PromptError(
-            "there is nothing to replay: no prompt is a list of chat messages with an assistant's reply to a user"
+            "there is nothing to replay: no prompt is a conversation with an assistant's reply to a user"
         )
     lengths = [(len(each.request.prompt_token_ids), len(each.reply)) for each in exchanges.values()]
     began = time.monotonic()
