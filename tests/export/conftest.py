@@ -14,10 +14,10 @@ from tiny_models import CORPUS
 
 import leadout
 from leadout.bundles import read_bundle, write_bundle
+from leadout.decoding.requests import Request
 from leadout.drafters.dspark import DSpark
 from leadout.drafters.dspark_weights import DSparkConfig, DSparkWeights
 from leadout.export import import_drafter
-from leadout.decoding.requests import Request
 from leadout.export.heads import MARKOV_OUT
 from leadout.model import Model
 from leadout.training.trainer import train_dspark
@@ -130,10 +130,10 @@ def forecasts(model):
 
 @pytest.fixture(scope="session")
 def traffic(model, tmp_path_factory):
-    """Shards of the target's own greedy replies."""
+    """Shards of the target's own greedy replies, so few that a drafter soon knows much of them by heart."""
     folder, words = tmp_path_factory.mktemp("traffic"), CORPUS.split()
-    prompts = [" ".join(words[first : first + 5]) for first in range(16)]
-    sampling = leadout.Sampling(max_tokens=48)
+    prompts = [" ".join(words[first : first + 5]) for first in range(8)]
+    sampling = leadout.Sampling(max_tokens=32)
     leadout.capture(model, prompts, folder / "capture", sampling=sampling, raw=True, tap_layers=(1, 3))
     return leadout.assemble(folder / "capture", folder / "shards")
 
@@ -148,7 +148,9 @@ def trained(model, random_drafter):
         if key not in known:
             start = random_drafter(width=64, draft_vocab=320, **layout)
             start = replace(start, tensors={**start.tensors, MARKOV_OUT: 0 * start.tensors[MARKOV_OUT]})
-            known[key] = train_dspark(shards, model.checkpoint, seconds=60, threads=1, steps=STEPS, start=start).weights
+            known[key] = train_dspark(
+                shards, model.checkpoint, seconds=60, threads=1, steps=STEPS, start=start
+            ).weights
         return known[key]
 
     return train
@@ -164,7 +166,9 @@ def acceptance(model):
         context.extend(taps[: sequence.gen_start])
         for anchor in range(sequence.gen_start, len(tokens) - weights.config.block_size):
             (block,) = network.blocks([context], [tokens[anchor]])
-            rows = [network.forecast(slot, tokens[anchor + k]).logprobs.argmax() for k, slot in enumerate(block)]
+            rows = [
+                network.forecast(slot, tokens[anchor + k]).logprobs.argmax() for k, slot in enumerate(block)
+            ]
             hits.append(network.token_ids[rows] == tokens[anchor + 1 :][: len(block)])
             context.extend(taps[anchor : anchor + 1])
         return np.reshape(hits, (-1, weights.config.block_size)).cumprod(1)

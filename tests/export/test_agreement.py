@@ -48,8 +48,9 @@ def test_a_drafter_that_counts_is_fully_accepted_after_import(
     for format in ("gguf", "deepspec", "speculators"):
         back = imported(export_drafter(bundle_of(weights), target, tmp_path / format, format=format).path)
         assert all(acceptance(back, sequence).all() for sequence in sequences)
-    confused = replace(weights, config=weights.config.model_copy(update={"sample_from_anchor": not from_anchor}))
-    print("CONFUSED", acceptance(confused, sequences[0]).mean())
+    confused = replace(
+        weights, config=weights.config.model_copy(update={"sample_from_anchor": not from_anchor})
+    )
     assert acceptance(confused, sequences[0]).mean() < 0.8
 
 
@@ -57,7 +58,7 @@ def test_a_drafter_that_counts_is_fully_accepted_after_import(
 def test_trainer_server_and_export_agree_at_each_position(
     layout, traffic, trained, acceptance, bundle_of, imported, model, target, tmp_path
 ):
-    weights, sequences = trained(traffic, **layout), [*traffic.split("train")[:4], *traffic.split("dev")]
+    weights, sequences = trained(traffic, **layout), [*traffic.split("train"), *traffic.split("dev")]
     back = imported(export_drafter(bundle_of(weights), target, tmp_path / "out").path)
     by_trainer = []
     for sequence in sequences:
@@ -65,10 +66,11 @@ def test_trainer_server_and_export_agree_at_each_position(
         wanted = np.lib.stride_tricks.sliding_window_view(sequence.tokens[sequence.gen_start + 1 :], 4)
         by_trainer.append((weights.draft_token_ids[logits.argmax(-1)][: len(wanted)] == wanted).cumprod(1))
     shares = np.vstack(by_trainer).mean(0)
-    print("SHARES", shares)
     assert shares[0] > 0.3
     for served in (weights, back):
-        assert np.vstack([acceptance(served, each) for each in sequences]).mean(0) == pytest.approx(shares, abs=0.03)
+        assert np.vstack([acceptance(served, each) for each in sequences]).mean(0) == pytest.approx(
+            shares, abs=0.03
+        )
 
 
 @pytest.mark.parametrize("layout", [{"sample_from_anchor": False}, {"causal": True}, *LAYOUTS[1:]])
@@ -90,13 +92,13 @@ def test_an_imported_dflash_drafter_serves_and_trains_on(
 
     sampling = leadout.Sampling(max_tokens=24)
     plain, drafted = (
-        next(leadout.generate(model, ["The road"], drafter=choice, sampling=sampling)) for choice in ("none", bundle)
+        next(leadout.generate(model, ["The road"], drafter=choice, sampling=sampling))
+        for choice in ("none", bundle)
     )
     assert drafted.token_ids == plain.token_ids
 
-    start, sequences = DSparkWeights.from_files(read_bundle(bundle).files), traffic.split("train")[:4]
+    start, sequences = DSparkWeights.from_files(read_bundle(bundle).files), traffic.split("train")
     after = train_dspark(traffic, model.checkpoint, seconds=60, threads=1, steps=40, start=start).weights
     assert after.config == start.config
     assert after.tensors[heads.MARKOV_OUT].any()
-    print("WARM",chain_length(after, sequences),chain_length(start, sequences))
     assert chain_length(after, sequences) > chain_length(start, sequences) + 0.2

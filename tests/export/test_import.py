@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 import safetensors.torch
@@ -9,7 +10,8 @@ import torch
 
 from leadout.drafters.dspark_weights import NO_WINDOW
 from leadout.errors import BundleError
-from leadout.export import export_drafter, foreign, heads, import_drafter
+from leadout.export import export_drafter, foreign, gguf_writing, heads, import_drafter
+from leadout.export.gguf_vocabulary import add_vocabulary
 
 NO_HEADS = dict.fromkeys([heads.MARKOV_IN, heads.MARKOV_OUT, heads.CONFIDENCE, heads.CONFIDENCE_BIAS])
 
@@ -17,7 +19,9 @@ NO_HEADS = dict.fromkeys([heads.MARKOV_IN, heads.MARKOV_OUT, heads.CONFIDENCE, h
 @pytest.fixture
 def exported(random_drafter, bundle_of, target, tmp_path):
     def export(format="deepspec", **changes):
-        return export_drafter(bundle_of(random_drafter(**changes)), target, tmp_path / "out", format=format).path
+        return export_drafter(
+            bundle_of(random_drafter(**changes)), target, tmp_path / "out", format=format
+        ).path
 
     return export
 
@@ -58,7 +62,9 @@ def test_dflash_borrows_the_head_and_adds_no_bias(exported, edit_folder, importe
     nested = {"target_layer_ids": [0, 2], "mask_token_id": 11}
     config = dict.fromkeys([*nested, "sample_from_anchor", "draft_vocab_size"])
     config |= {"architectures": ["DFlashDraftModel"], "dflash_config": nested, "block_size": 5}
-    folder = edit_folder(exported(), config, NO_HEADS | dict.fromkeys([heads.HEAD, heads.EMBEDDING, "d2t", "t2d"]))
+    folder = edit_folder(
+        exported(), config, NO_HEADS | dict.fromkeys([heads.HEAD, heads.EMBEDDING, "d2t", "t2d"])
+    )
     file = folder / "model.safetensors"
     halves = {name: tensor.bfloat16() for name, tensor in safetensors.torch.load(file.read_bytes()).items()}
     safetensors.torch.save_file(halves, file)
@@ -67,10 +73,14 @@ def test_dflash_borrows_the_head_and_adds_no_bias(exported, edit_folder, importe
     assert (back.config.tap_layers, back.config.mask_token_id, back.config.block_size) == ((1, 3), 11, 4)
     assert torch.equal(torch.tensor(back.tensors["fc.weight"]), halves["fc.weight"].float())
     np.testing.assert_array_equal(back.tensors[heads.HEAD], heads.target_head(model.checkpoint))
-    np.testing.assert_array_equal(forecasts(back, previous=(5, 1, 2, 3)), forecasts(back, previous=(5, 6, 7, 8)))
+    np.testing.assert_array_equal(
+        forecasts(back, previous=(5, 1, 2, 3)), forecasts(back, previous=(5, 6, 7, 8))
+    )
 
 
-def test_a_missing_confidence_head_stays_missing(exported, edit_folder, imported, bundle_of, target, tmp_path):
+def test_a_missing_confidence_head_stays_missing(
+    exported, edit_folder, imported, bundle_of, target, tmp_path
+):
     bundle = bundle_of(imported(edit_folder(exported(), tensors=NO_HEADS)))
     assert "p-min" not in export_drafter(bundle, target, tmp_path / "again.gguf").command
     folder = export_drafter(bundle, target, tmp_path / "again", format="deepspec").path
@@ -93,6 +103,8 @@ def test_small_heads_are_padded(confidence_columns, random_drafter, exported, ed
     [
         ({"markov_head_type": "rnn"}, {}, "markov_head_type 'rnn' is not supported"),
         ({"architectures": ["Gemma4DSparkModel"]}, {}, "'Gemma4DSparkModel' is not supported"),
+        ({"dflash_config": {"output_multiplier": 0.5}}, {}, "output_multiplier 0.5 is not supported"),
+        ({"final_logit_softcapping": 30.0}, {}, "final_logit_softcapping 30.0 is not supported"),
         ({"target_layer_ids": None}, {}, "target_layer_ids is missing"),
         ({"target_layer_ids": [0, 3]}, {}, "input of layer 4"),
         ({"target_layer_ids": [2, 0]}, {}, "must ascend"),
@@ -115,6 +127,34 @@ def test_refusals_name_their_cause(config, tensors, cause, exported, edit_folder
     with pytest.raises(BundleError, match=cause):
         import_drafter(edit_folder(exported(), config, tensors), target, tmp_path / "back")
     assert not (tmp_path / "back").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "neutral", "active", "cause"),
+    [
+        ("logit_scale", 1.0, 0.5, "logit_scale 0.5 is not supported"),
+        ("final_logit_softcapping", 0.0, 30.0, "softcapping 30.0 is not supported"),
+        ("embedding_scale", 1.0, 8.0, "embedding_scale 8.0 is not supported"),
+        ("rope.dimension_count", 16, 8, "partial rotary"),
+        ("attention.rope_pattern", [True, True], [True, False], "partial rotary"),
+    ],
+)
+def test_a_gguf_key_that_changes_the_arithmetic_is_refused(
+    key, neutral, active, cause, exported, imported, random_drafter, monkeypatch
+):
+    def exported_with(value):
+        def add_both(writer, *rest):
+            add_vocabulary(writer, *rest)
+            writer.add_key_value(f"dflash.{key}", value, gguf.GGUFValueType.get_type(value))
+
+        monkeypatch.setattr(gguf_writing, "add_vocabulary", add_both)
+        return exported("gguf")
+
+    file = exported_with(neutral)
+    assert imported(file).config == random_drafter().config
+    file.unlink()
+    with pytest.raises(BundleError, match=cause):
+        imported(exported_with(active))
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.9])
@@ -147,6 +187,9 @@ def test_other_things_are_refused(exported, imported, target, tiny_gguf, tmp_pat
 
 
 def test_a_gguf_drafter_for_other_tokens_is_refused(exported, imported, target, tiny_gguf):
-    tokens = {"tokenizer.ggml.tokens": ["a", "b", "ab", *map(str, range(317))], "tokenizer.ggml.merges": ["a b"]}
+    tokens = {
+        "tokenizer.ggml.tokens": ["a", "b", "ab", *map(str, range(317))],
+        "tokenizer.ggml.merges": ["a b"],
+    }
     with pytest.raises(BundleError, match="its tokens are not those"):
         imported(exported("gguf"), tiny_gguf(target, metadata=tokens))

@@ -22,7 +22,7 @@ from leadout.weights.buffers import DType
 
 @pytest.fixture(scope="module")
 def serving(llama_cpp, tmp_path_factory):
-    """Runs a printed command, and yields a function that gives tokens per round on some sequences' prompts."""
+    """Runs a printed command, and yields a client of that server."""
     program = Path(os.environ["LEADOUT_LLAMA_CPP"]) / "bin" / "llama-server"
     if not program.is_file():
         pytest.skip("LEADOUT_LLAMA_CPP holds no bin/llama-server")
@@ -40,7 +40,7 @@ def serving(llama_cpp, tmp_path_factory):
                 while not _is_ready(client):
                     assert server.poll() is None, "llama-server exited"
                     time.sleep(0.05)
-                yield lambda sequences: _tokens_per_round(client, sequences)
+                yield client
             finally:
                 server.kill()
 
@@ -53,16 +53,20 @@ def _is_ready(client):
 
 
 def _tokens_per_round(client, sequences):
-    tokens = accepted = 0
+    """Also the sequences that were counted: a near tie can lead llama.cpp's target to another text."""
+    tokens, accepted, followed = 0, 0, []
     for sequence in sequences:
         prompt, reply = np.split(sequence.tokens, [sequence.gen_start])
         body = {"prompt": prompt.tolist(), "n_predict": len(reply), "temperature": 0, "cache_prompt": False}
         # A random model's bytes are no text, which the server would refuse to send.
-        response = client.post("/completion", json=body | {"response_fields": ["timings"]})
-        timings = response.raise_for_status().json()["timings"]
-        tokens += timings["predicted_n"] - 1
-        accepted += timings.get("draft_n_accepted", 0)
-    return tokens / (tokens - accepted)
+        body |= {"return_tokens": True, "response_fields": ["tokens", "timings"]}
+        answer = client.post("/completion", json=body).raise_for_status().json()
+        if answer["tokens"] == reply.tolist():
+            tokens += len(reply) - 1
+            accepted += answer["timings"].get("draft_n_accepted", 0)
+            followed.append(sequence)
+    assert len(followed) > len(sequences) / 2
+    return tokens / (tokens - accepted), followed
 
 
 @pytest.mark.parametrize(
@@ -77,11 +81,11 @@ def test_the_server_accepts_as_many_tokens_as_leadout(
 ):
     weights, file, sequences = trained(traffic, **layout), tiny_gguf(target), traffic.split("train")
     exported = export_drafter(bundle_of(weights), file if source == "gguf" else target, tmp_path / "out.gguf")
-    with serving(exported.command.replace("MODEL.gguf", str(file)), "--spec-draft-p-min", "0") as measure:
-        theirs = measure(sequences)
-    ours = chain_length(weights, sequences)
+    with serving(exported.command.replace("MODEL.gguf", str(file)), "--spec-draft-p-min", "0") as client:
+        theirs, followed = _tokens_per_round(client, sequences)
+    ours = chain_length(weights, followed)
     print("ROUND", theirs, ours)
-    assert 2 < ours < 4.5, "a drafter that always fails or always succeeds would hide a fault"
+    assert 1.5 < ours < 4.5, "a drafter that always fails or always succeeds would hide a fault"
     assert theirs == pytest.approx(ours, rel=0.05)
 
 

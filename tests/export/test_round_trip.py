@@ -86,6 +86,12 @@ def test_outputs_are_private_and_never_overwrite(format, random_drafter, bundle_
         export_drafter(bundle, target, out, format=format)
 
 
+def test_an_export_cannot_spoil_its_bundle(random_drafter, bundle_of, target):
+    bundle = bundle_of(random_drafter())
+    with pytest.raises(OutputError, match="inside the bundle"):
+        export_drafter(bundle, target, bundle / "drafter.gguf")
+
+
 def test_another_model_is_refused(random_drafter, bundle_of, tiny_model, tmp_path):
     with pytest.raises(BundleError, match="does not fit"):
         export_drafter(bundle_of(random_drafter()), tiny_model, tmp_path / "out")

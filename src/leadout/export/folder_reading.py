@@ -48,6 +48,8 @@ class _Block(Settings):
     use_swa: Literal[False] = False
     input_embedding_scale: Literal[1] | None = None
     attention_value_scale: Literal[1] | None = None
+    output_multiplier: Literal[1] | None = None
+    final_logit_softcapping: Literal[0] | None = None
 
 
 class _Flat(Settings):

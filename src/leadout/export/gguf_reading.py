@@ -44,6 +44,7 @@ class _Drafter(Settings):
     attention__sliding_window_pattern: list[bool] = Field(default_factory=list)
     rope__freq_base: Base
     rope__dimension_count: Size | None = None
+    attention__rope_pattern: int | list[int] = 1
     block_size: Size
     target_layers: tuple[int, ...]
     sample_from_anchor: bool | None = None
@@ -53,6 +54,8 @@ class _Drafter(Settings):
     embedding_scale: Literal[0, 1] = 0
     attention__scale: Literal[0] = 0
     attention__value_scale: Literal[0, 1] = 0
+    logit_scale: Literal[0, 1] = 0
+    final_logit_softcapping: Literal[0] = 0
 
 
 def read_gguf_drafter(path: Path, checkpoint: Checkpoint) -> ForeignDrafter:
@@ -62,7 +65,7 @@ def read_gguf_drafter(path: Path, checkpoint: Checkpoint) -> ForeignDrafter:
     _require_same_tokens(general.tokens, checkpoint)
     own = _Drafter.from_values(path, file.metadata)
     layers = _layers(path, own, len(general.tokens)).architecture()
-    if own.rope__dimension_count not in (None, layers.head_dim):
+    if own.rope__dimension_count not in (None, layers.head_dim) or not np.all(own.attention__rope_pattern):
         raise BundleError("partial rotary embeddings are not supported")
 
     tensors, ids = {}, None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from leadout.bundles import Bundle, read_bundle, write_bundle
 from leadout.drafters.dspark_weights import DSparkConfig, DSparkWeights
-from leadout.errors import BundleError, ModelError, OptionError
+from leadout.errors import BundleError, ModelError, OptionError, OutputError
 from leadout.export import heads
 from leadout.export.folder_reading import read_folder_drafter
 from leadout.export.folder_writing import write_deepspec, write_speculators
@@ -20,6 +20,7 @@ from leadout.weights.checkpoint import Checkpoint, open_checkpoint
 _FOLDER_WRITERS = {"deepspec": write_deepspec, "speculators": write_speculators}
 FORMATS = ("gguf", *_FOLDER_WRITERS)
 _LEFT_BEHIND = "Only the network is exported. History and draft trees stay behind, so rounds are shorter."
+_UNTRIED = "Leadout has not been tested with vLLM or SGLang, so check the acceptance that they report."
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def export_drafter(
         raise OptionError(f"format must be {', '.join(FORMATS)}, not {format!r}")
     out = Path(out)
     require_vacant(out)
+    if out.resolve().is_relative_to(Path(bundle).resolve()):
+        raise OutputError(f"{out} is inside the bundle, which would be refused for a file it does not list")
     opened, checkpoint = read_bundle(bundle), open_checkpoint(model)
     if format == "gguf":
         return export_gguf(opened, checkpoint, out)
@@ -82,7 +85,7 @@ def import_drafter(path: str | Path, model: str | Path, out: str | Path) -> Impo
 
 
 def _export_folder(bundle: Bundle, checkpoint: Checkpoint, out: Path, format: str) -> Exported:
-    weights, notes = _network(bundle, checkpoint), [_LEFT_BEHIND]
+    weights, notes = _network(bundle, checkpoint), [_LEFT_BEHIND, _UNTRIED]
     if not (heads.has_reduced_vocabulary(weights) or heads.borrows_head(weights, checkpoint)):
         weights = heads.without_mask_row(weights)
         notes.append("The head lost the mask token's row: readers replace a full-size head with the model's.")
