@@ -63,8 +63,9 @@ def learn(
         print_benchmark(learned.benchmark)
         usage = ["leadout", "generate", model, "your prompt", "--drafter", str(learned.bundle)]
         usage += ["--weights", weights] if weights else []
-        print(
-            "", *learned.findings(), "", f"Report: {learned.report}", f"Use it: {shlex.join(usage)}", sep="\n"
-        )
+        print("", *learned.findings(), "", sep="\n")
+        print(f"Report: {learned.report}")
+        print(f"For llama.cpp: {learned.gguf}")
+        print(f"Use it: {shlex.join(usage)}")
     if not learned.benchmark.identical:
         raise typer.Exit(1)

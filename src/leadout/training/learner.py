@@ -15,6 +15,7 @@ from leadout.training.initial import initial_config, initial_weights
 from leadout.training.network import Network
 from leadout.training.objective import Objective
 from leadout.training.optimizer import Optimizer
+from leadout.training.precision import fastest_dtype
 from leadout.training.sizing import Size
 from leadout.training.state import Ledger, Tensors
 from leadout.training.statistics import count_tokens, sample_taps
@@ -42,6 +43,7 @@ class Learner:
     ) -> None:
         self.ledger = ledger
         self.network = network
+        network.dtype = fastest_dtype()
         self.batcher = Batcher(network.config, material.checkpoint, material.shards.tap_layers)
         self._material = material
         self._objective = objective

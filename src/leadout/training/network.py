@@ -16,6 +16,7 @@ from torch.nn.functional import linear, silu
 
 from leadout.drafters.dspark_weights import DSparkConfig, DSparkWeights
 from leadout.training.batches import Batch, Excerpt
+from leadout.training.precision import project
 
 FC = "fc.weight"
 HEAD = "lm_head.weight"
@@ -58,6 +59,8 @@ class Network:
         self.draft_ids[token_ids] = torch.arange(config.draft_vocab)
         self.frozen_markov = frozen_markov
         """Serves the tokens outside the draft vocabulary, which are too rare to train on."""
+        self.dtype = torch.float32
+        """Of the large matrix products. The parameters and the stream stay float32."""
 
     @classmethod
     def from_weights(cls, weights: DSparkWeights) -> Self:
@@ -80,8 +83,9 @@ class Network:
 
     def features(self, batch: Batch) -> Features:
         config, weights = self.config, self.parameters
-        projected = torch.cat([linear(excerpt.taps, weights[FC]) for excerpt in batch.excerpts])
-        context = self._norm(projected, 0.0) * weights["hidden_norm.weight"]
+        taps = torch.cat([excerpt.taps.to(self.dtype) for excerpt in batch.excerpts])
+        projected = self._project(taps, weights[FC])
+        context = (self._norm(projected, 0.0) * weights["hidden_norm.weight"]).to(self.dtype)
         geometry = self._geometry(batch.excerpts)
 
         anchors = len(batch.previous)
@@ -92,11 +96,11 @@ class Network:
         for index in range(config.layers):
             prefix = f"layers.{index}."
             layer = {name.split(".")[-2]: value for name, value in weights.items() if name.startswith(prefix)}
-            normed = self._norm(stream, unused) * layer["input_layernorm"]
-            stream = stream.addmm(self._attend(layer, normed, context, geometry), layer["o_proj"].T)
-            normed = self._norm(stream, unused) * layer["post_attention_layernorm"]
-            gated = silu(linear(normed, layer["gate_proj"])) * linear(normed, layer["up_proj"])
-            stream = stream.addmm(gated, layer["down_proj"].T)
+            normed = (self._norm(stream, unused) * layer["input_layernorm"]).to(self.dtype)
+            stream = stream + self._project(self._attend(layer, normed, context, geometry), layer["o_proj"])
+            normed = (self._norm(stream, unused) * layer["post_attention_layernorm"]).to(self.dtype)
+            gate, up = (linear(normed, layer[name].to(self.dtype)) for name in ("gate_proj", "up_proj"))
+            stream = stream + self._project(silu(gate) * up, layer["down_proj"])
         states = self._norm(stream, unused) * weights["norm.weight"]
         return Features(states.view(anchors, config.block_size, -1), self._markov(batch.previous))
 
@@ -104,12 +108,15 @@ class Network:
         """Scores for these rows of the head, or for all."""
         tables = [self.parameters[name] for name in (HEAD, MARKOV_OUT)]
         table = torch.cat(tables if rows is None else [table.index_select(0, rows) for table in tables], 1)
-        return linear(torch.cat([features.states, features.markov], -1), table)
+        return self._project(torch.cat([features.states, features.markov], -1), table)
 
     def confidence_logits(self, features: Features) -> Tensor:
         """Its gradient stops at the features, so that the drafts do not pay for it."""
         joined = torch.cat([features.states, features.markov], -1).detach()
         return linear(joined, self.parameters[CONFIDENCE], self.parameters[CONFIDENCE_BIAS]).squeeze(-1)
+
+    def _project(self, inputs: Tensor, matrix: Tensor) -> Tensor:
+        return project(inputs, matrix, self.dtype)
 
     def _markov(self, tokens: Tensor) -> Tensor:
         rows = self.draft_ids[tokens]
@@ -140,7 +147,7 @@ class Network:
         size = self.config.head_dim
         # With the two halves of each head interleaved, RoPE is one complex product. Scores do not change.
         matrix = matrix.view(-1, 2, size // 2, self.width).transpose(1, 2).reshape(-1, self.width)
-        heads = torch.unflatten(linear(inputs, matrix), 1, (-1, size))
+        heads = torch.unflatten(self._project(inputs, matrix), 1, (-1, size))
         heads = (
             _RootMeanSquare.normalise(heads, 0.0, size, self.config.norm_eps) * gain.view(2, -1).T.flatten()
         )
@@ -152,8 +159,8 @@ class Network:
 
         def keys_and_values(inputs: Tensor, turns: Tensor) -> list[Tensor]:
             keys = self._rotated(inputs, layer["k_proj"], layer["k_norm"], turns)
-            values = torch.unflatten(linear(inputs, layer["v_proj"]), 1, (-1, config.head_dim)).transpose(
-                0, 1
+            values = (
+                self._project(inputs, layer["v_proj"]).unflatten(1, (-1, config.head_dim)).transpose(0, 1)
             )
             group = config.heads // config.kv_heads
             return [part[:, None].expand(-1, group, -1, -1).flatten(0, 1) for part in (keys, values)]
