@@ -125,6 +125,8 @@ def test_the_commands_chain(tiny_model, tmp_path, monkeypatch):
     (tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"messages": pair}) for pair in turns))
     options = ["--replay", "--tap-dtype", "bf16", "--max-gb", "0.1", "--system", "Hi", "--threads", "1"]
     assert run("capture", tiny_model, "log.jsonl", "--out", "live", *options)["sequences"] == 3
+    with pytest.raises(OutputError, match="--resume"):
+        run("capture", tiny_model, "log.jsonl", "--out", "live", *options)
     summary = run("inspect", "live", "--sequences")
     assert (summary["taps_sources"], summary["tap_dtype"]) == ({"prefill_replay": 3}, "bf16")
     [second] = [item["name"] for item in summary["items"] if item["origin"] == "log.jsonl line 2"]

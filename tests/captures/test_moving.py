@@ -4,7 +4,7 @@ import shutil
 import pytest
 from captures.synthetic_traffic import by_name, capture, edit_json, open_writer, traffic
 
-from leadout.captures import assemble, freeze, summarise
+from leadout.captures import assemble, delete, freeze, summarise
 from leadout.errors import CaptureError, OutputError
 
 
@@ -59,6 +59,14 @@ def test_a_copy_must_match_its_receipt(frozen, tmp_path, harm, cause):
     harm(copy := shutil.copytree(frozen / "copy", tmp_path / "copy"))
     with pytest.raises(CaptureError, match=cause):
         assemble(copy / "capture", tmp_path / "shards", assembly_root=copy)
+
+
+def test_a_part_or_a_copy_is_not_mistaken_for_a_capture(frozen, tmp_path):
+    for job in (summarise, lambda part: assemble(part, tmp_path / "out")):
+        with pytest.raises(CaptureError, match="one part of a capture"):
+            job(frozen / "live/part-000000")
+    with pytest.raises(CaptureError, match="it is a frozen copy"):
+        delete(frozen / "copy", "a")
 
 
 def test_no_path_leaves_the_root(frozen, tmp_path):

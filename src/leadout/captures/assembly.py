@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path, PurePath
 
 from leadout.captures import shard_format as fmt
+from leadout.captures.capture_format import CAPTURE_TREE, COPY_RECEIPT
 from leadout.captures.d2 import Top20Tree, is_d2, list_d2
 from leadout.captures.files import append, examining, require_outside, sync, sync_tree
-from leadout.captures.frozen import CAPTURE_TREE, COPY_RECEIPT, check_copy
+from leadout.captures.frozen import check_copy
 from leadout.captures.listing import Entry, Listing, list_series
 from leadout.captures.parts import holding_parts
 from leadout.captures.records import sha256

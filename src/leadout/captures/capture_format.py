@@ -21,6 +21,8 @@ FINISHED = "unsealed/finished"
 JOURNAL = "unsealed/RECEIPTS.jsonl"
 UNSEALED = "unsealed"
 REJECTED = "rejected"
+COPY_RECEIPT = "COPY_RECEIPT.json"
+CAPTURE_TREE = "capture"
 
 ERRORS = "ERRORS.jsonl"
 ERROR_COUNT = "ERROR_COUNT.json"

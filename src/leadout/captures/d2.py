@@ -17,7 +17,7 @@ from leadout.captures.listing import MIN_GENERATED, Entry, Listing
 from leadout.captures.records import sha256
 from leadout.captures.relocation import Relocation
 from leadout.captures.top20 import TOP_K, Arrays, check_top20
-from leadout.captures.verification import StoredSequence, check_folders, named_errors, read_errors
+from leadout.captures.verification import StoredSequence, check_folders, is_part, named_errors, read_errors
 from leadout.errors import CaptureError, OptionError
 from leadout.weights.identity import TargetIdentity
 
@@ -47,7 +47,7 @@ class Top20Tree:
 
 def is_d2(root: Path) -> bool:
     """Such a tree has its receipts at the root, as one part of a series has."""
-    return not (root / fmt.SERIES).exists() and (root / fmt.ERROR_COUNT).exists()
+    return (root / fmt.ERROR_COUNT).exists() and not ((root / fmt.SERIES).exists() or is_part(root))
 
 
 def read_flush(root: Path) -> tuple[d2.Flushed, dict[str, str]]:

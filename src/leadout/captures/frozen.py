@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import Field
 
 from leadout.captures import capture_format as fmt
+from leadout.captures.capture_format import CAPTURE_TREE, COPY_RECEIPT
 from leadout.captures.files import (
     append,
     examining,
@@ -26,8 +27,6 @@ from leadout.captures.verification import read_part, read_series
 from leadout.errors import CaptureError
 from leadout.outputs import new_folder
 
-COPY_RECEIPT = "COPY_RECEIPT.json"
-CAPTURE_TREE = "capture"
 _TREES = (CAPTURE_TREE, "generator", "top20")
 _CHUNK = 8 * 2**20
 

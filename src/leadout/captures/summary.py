@@ -9,11 +9,10 @@ from leadout.captures import capture_format as fmt
 from leadout.captures import d2_format
 from leadout.captures.d2 import is_d2, read_flush
 from leadout.captures.files import bytes_under, examining, read_hashed, require_folder
-from leadout.captures.frozen import CAPTURE_TREE, COPY_RECEIPT
 from leadout.captures.parts import holding_parts
 from leadout.captures.shard_format import MANIFEST
 from leadout.captures.shards import read_manifest, read_sidecar
-from leadout.captures.verification import check_sizes, read_part, read_series, read_transcript
+from leadout.captures.verification import check_sizes, is_part, read_part, read_series, read_transcript
 from leadout.errors import CaptureError
 
 
@@ -59,11 +58,11 @@ def summarise(path: str | Path) -> Summary:
     root = Path(path)
     with examining(f"cannot inspect {root}"):
         require_folder(root)
-        if (root / COPY_RECEIPT).exists():
-            root /= CAPTURE_TREE
+        if (root / fmt.COPY_RECEIPT).exists():
+            root /= fmt.CAPTURE_TREE
         if (root / MANIFEST).exists():
             return _of_shards(root)
-        if (root / fmt.SERIES).exists():
+        if (root / fmt.SERIES).exists() or is_part(root):
             with holding_parts(root):
                 return _of_series(root)
         if is_d2(root):

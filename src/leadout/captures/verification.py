@@ -49,9 +49,17 @@ class StoredSequence:
 
 def read_series(root: Path) -> fmt.Series:
     require_folder(root)
-    if not (root / fmt.SERIES).exists():
-        raise CaptureError(f"it is not a folder that `leadout capture` wrote: {fmt.SERIES} is missing")
-    return fmt.Series.parse(read(root / fmt.SERIES), fmt.SERIES)
+    if (root / fmt.SERIES).exists():
+        return fmt.Series.parse(read(root / fmt.SERIES), fmt.SERIES)
+    if is_part(root):
+        raise CaptureError("it is one part of a capture; name the folder above it")
+    if (root / fmt.COPY_RECEIPT).exists():
+        raise CaptureError("it is a frozen copy; use the capture that it was made from")
+    raise CaptureError(f"it is not a folder that `leadout capture` wrote: {fmt.SERIES} is missing")
+
+
+def is_part(folder: Path) -> bool:
+    return (folder / ".." / fmt.SERIES).exists() and (folder / fmt.FLUSHED).exists()
 
 
 def read_deleted(root: Path) -> frozenset[str]:

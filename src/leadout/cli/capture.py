@@ -7,7 +7,7 @@ import typer
 import leadout
 from leadout.cli import options
 from leadout.cli.display import print_json, showing_progress
-from leadout.errors import OptionError
+from leadout.errors import OptionError, OutputError
 from leadout.outputs import require_vacant
 
 
@@ -48,7 +48,11 @@ def capture(
     json: options.Json = False,
 ) -> None:
     """Answer prompts and store the model's hidden states."""
+    from leadout.captures.capture_format import SERIES
+
     if not resume:
+        if (out / SERIES).exists():
+            raise OutputError(f"{out} already exists; add to it with --resume, or choose another output")
         require_vacant(out)
     if max_gb is not None and not 0.002 <= max_gb <= 1e9:
         raise OptionError(f"--max-gb must be between 0.002 and 1e9, not {max_gb}")
