@@ -177,3 +177,13 @@ def test_a_frozen_tree_finds_its_states_by_path_map_and_only_inside_the_root(tmp
         with pytest.raises(CaptureError, match="leads outside"):
             assemble_trees(root, assembly_root=root, path_map=moves)
     assert by_name(assemble_trees(root, assembly_root=root, path_map=inside)).keys() == {"a"}
+
+
+def test_a_plan_may_have_blank_lines_and_a_bad_line_is_named(tmp_path):
+    plan = write_trees(tmp_path) / "top20/plan.jsonl"
+    lines = plan.read_text()
+    plan.write_text(lines + "\n{}\n")
+    with pytest.raises(CaptureError, match=r"plan\.jsonl line 4 is invalid"):
+        assemble_trees(tmp_path, "prefill_replay_top20_only")
+    plan.write_text(lines + " \n\n")
+    assert sum(assemble_trees(tmp_path, "prefill_replay_top20_only").sizes.values()) == 2

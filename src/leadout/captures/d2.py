@@ -99,7 +99,11 @@ class _Reader:
         self._tree = relocation.named(Path(top20.path)).absolute()
         self.tapping = fmt.Tapping(target=top20.target, tap_layers=top20.tap_layers, tap_dtype="bf16")
         plan = read(self._tree / d2.PLAN)
-        self.plan = [d2.PlanLine.parse(line, d2.PLAN) for line in plan.splitlines()]
+        self.plan = [
+            d2.PlanLine.parse(line, f"{d2.PLAN} line {number}")
+            for number, line in enumerate(plan.splitlines(), 1)
+            if line.strip()
+        ]
         self.receipts = {d2.PLAN: sha256(plan)}
         if len({line.seq_id for line in self.plan}) != len(self.plan):
             raise CaptureError(f"{d2.PLAN} lists a sequence twice")
