@@ -61,6 +61,23 @@ def test_a_copy_must_match_its_receipt(frozen, tmp_path, harm, cause):
         assemble(copy / "capture", tmp_path / "shards", assembly_root=copy)
 
 
+def test_a_copy_is_checked_however_its_capture_is_named(frozen, tmp_path, monkeypatch):
+    copy = shutil.copytree(frozen / "copy", tmp_path / "copy")
+    shutil.rmtree(copy / "capture/part-000001")
+    monkeypatch.chdir(copy / "capture")
+    for named in (copy, copy / "capture", "."):
+        with pytest.raises(CaptureError, match=r"part-000001/.* not in the copy"):
+            assemble(named, tmp_path / "shards")
+
+
+def test_a_path_that_is_right_already_is_not_mapped(tmp_path):
+    root = capture(tmp_path / "data/live", [traffic("a")])
+    assert by_name(assemble(root, tmp_path / "mapped", path_map={str(tmp_path): tmp_path / "data"}))
+    freeze(root, tmp_path / "copy")
+    shutil.rmtree(root)
+    assert by_name(assemble((tmp_path / "copy").rename(root), tmp_path / "in-its-place"))
+
+
 def test_a_part_or_a_copy_is_not_mistaken_for_a_capture(frozen, tmp_path):
     for job in (summarise, lambda part: assemble(part, tmp_path / "out")):
         with pytest.raises(CaptureError, match="one part of a capture"):

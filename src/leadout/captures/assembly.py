@@ -10,7 +10,7 @@ from leadout.captures import shard_format as fmt
 from leadout.captures.capture_format import CAPTURE_TREE, COPY_RECEIPT
 from leadout.captures.d2 import Top20Tree, is_d2, list_d2
 from leadout.captures.files import append, examining, require_outside, sync, sync_tree
-from leadout.captures.frozen import check_copy
+from leadout.captures.frozen import check_copy, copy_around
 from leadout.captures.listing import Entry, Listing, list_series
 from leadout.captures.parts import holding_parts
 from leadout.captures.records import sha256
@@ -68,9 +68,9 @@ def _list(
     if (capture / COPY_RECEIPT).exists():
         root, capture = root or capture, capture / CAPTURE_TREE
     relocation, nonce, receipts = Relocation(moves), None, {}
-    if root:
-        copy, receipts[COPY_RECEIPT] = check_copy(root)
-        origins = {PurePath(origin): (root / tree).absolute() for origin, tree in copy.origins.items()}
+    if frozen := root or copy_around(capture):
+        copy, receipts[COPY_RECEIPT] = check_copy(frozen)
+        origins = {PurePath(origin): (frozen / tree).absolute() for origin, tree in copy.origins.items()}
         relocation, nonce = Relocation(origins | moves, root), copy.nonce
     capture = relocation.named(capture)
     if root and capture != (root / CAPTURE_TREE).resolve():

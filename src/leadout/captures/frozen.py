@@ -100,6 +100,12 @@ def freeze(capture: str | Path, out: str | Path) -> Frozen:
     return Frozen(sequences, len(files), sum(file.size for file in files))
 
 
+def copy_around(capture: Path) -> Path | None:
+    """The frozen copy that holds this capture. Only its receipt shows a part that was lost on the way."""
+    real = Path(os.path.realpath(capture))
+    return real.parent if real.name == CAPTURE_TREE and (real.parent / COPY_RECEIPT).exists() else None
+
+
 def check_copy(root: Path) -> tuple[CopyReceipt, str]:
     """The receipt and its hash, provided that the trees hold exactly the files that it lists."""
     content = read(root / COPY_RECEIPT)

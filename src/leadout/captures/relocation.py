@@ -1,5 +1,6 @@
 """Finding recorded paths on this machine, without leaving the folders that the user named."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -22,8 +23,11 @@ class Relocation:
         return path
 
     def named(self, path: Path) -> Path:
-        """A path that the user gave."""
-        return _confined(self.mapped(path), [self.root]) if self.root else self.mapped(path)
+        """A path that the user gave. It is mapped only if it cannot be used as it stands."""
+        if self.root is None:
+            return path if path.exists() else self.mapped(path)
+        inside = Path(os.path.realpath(path)).is_relative_to(self.root.resolve())
+        return _confined(path if inside and path.exists() else self.mapped(path), [self.root])
 
     def recorded(self, path: str, tree: Path) -> Path:
         """A path found in a file of `tree`."""
