@@ -121,6 +121,13 @@ def test_hashes_and_receipts_must_hold(tmp_path, name, changes, cause):
         assemble_trees(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["ERROR_COUNT.json", "FLUSH.json", "FLUSHED.json"])
+def test_a_missing_receipt_is_named(tmp_path, name):
+    (write_trees(tmp_path) / "capture" / name).unlink()
+    with pytest.raises(CaptureError, match=f"{name} is missing"):
+        assemble_trees(tmp_path)
+
+
 def test_replayed_rows_have_no_receipt_but_obey_the_rules(tmp_path):
     tree, replay = write_trees(tmp_path) / "top20", "prefill_replay_top20_only"
     good = dict(np.load(tree / "logprobs/a.npz"))

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import random
@@ -6,11 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from captures.synthetic_traffic import assert_holds, by_name, capture, open_writer, traffic, wait_for_the_disk
 
 from leadout.captures import assemble, recover, summarise
-from leadout.errors import OutputError
+from leadout.errors import CaptureError, OutputError
 
 KILLS = 50
 
@@ -73,3 +75,19 @@ def test_recovery_sets_damage_aside_and_keeps_the_rest(tmp_path):
     assert recover(root).lost == {}
     capture(root, [traffic("a")], resume=True)
     assert by_name(assemble(root, tmp_path / "shards")).keys() == {"a", "c"}
+
+
+def test_recovery_sets_aside_a_bad_sector_but_not_a_lack_of_permission(tmp_path, monkeypatch):
+    def read_rows(path, *layout):
+        if path.parent.name == "a":
+            raise OSError(code, os.strerror(code))
+        return fromfile(path, *layout)
+
+    root = capture(tmp_path / "capture", [traffic("a"), traffic("b", 1)])
+    fromfile, code = np.fromfile, errno.EACCES
+    monkeypatch.setattr(np, "fromfile", read_rows)
+    with pytest.raises(CaptureError, match="Permission denied"):
+        recover(root)
+    code = errno.EIO
+    assert recover(root).lost == {"a": "the disk cannot read it"}
+    assert by_name(assemble(root, tmp_path / "shards")).keys() == {"b"}

@@ -47,7 +47,8 @@ class Top20Tree:
 
 def is_d2(root: Path) -> bool:
     """Such a tree has its receipts at the root, as one part of a series has."""
-    return (root / fmt.ERROR_COUNT).exists() and not ((root / fmt.SERIES).exists() or is_part(root))
+    has_receipts = any((root / name).exists() for name in (fmt.ERROR_COUNT, fmt.FLUSH, fmt.FLUSHED))
+    return has_receipts and not ((root / fmt.SERIES).exists() or is_part(root))
 
 
 def read_flush(root: Path) -> tuple[d2.Flushed, dict[str, str]]:

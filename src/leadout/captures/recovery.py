@@ -1,5 +1,6 @@
 """After a crash or damage: keep every sequence that verifies, and list the rest."""
 
+import errno
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -77,6 +78,10 @@ def _fault(folder: Path, receipt: fmt.SequenceReceipt | None, series: fmt.Series
         read_taps(read_sequence(folder, receipt, series))
     except CaptureError as error:
         return str(error)
+    except OSError as error:
+        if error.errno != errno.EIO:  # Others, such as a lack of permission, say nothing about the data.
+            raise
+        return "the disk cannot read it"
     return None
 
 
