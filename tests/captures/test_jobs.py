@@ -15,7 +15,7 @@ from leadout.captures import CaptureWriter, delete, summarise
 from leadout.captures.space import MIN_CAP, footprint
 from leadout.cli import app
 from leadout.decoding.requests import Request
-from leadout.errors import OutputError, PromptError
+from leadout.errors import CaptureError, OutputError, PromptError
 from leadout.learning.capturing import capture_requests
 from leadout.progress import silent
 
@@ -146,3 +146,20 @@ def test_the_commands_chain(tiny_model, tmp_path, monkeypatch):
     summary = run("inspect", "shards")
     assert (summary["model"], summary["places"]) == ("/new", {"train": 1, "dev": 1})
     assert second not in by_name(leadout.captures.open_shards("shards"))
+
+
+def test_the_command_names_a_drop_and_fails_if_nothing_was_stored(tiny_model, tmp_path, monkeypatch):
+    def run(*prompts):
+        (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+        files = [tiny_model, tmp_path / "prompts.txt", "--out", tmp_path / "capture"]
+        options = ["--resume", "--max-tokens", "4", "--threads", "1"]
+        return CliRunner().invoke(app, ["capture", *map(str, files), *options], catch_exceptions=False)
+
+    def zero_the_first(self, request, first, token_ids, taps):
+        on_rows(self, request, first, token_ids, taps * (not request.name.startswith("p000000")))
+
+    on_rows = CaptureWriter.on_rows
+    monkeypatch.setattr(CaptureWriter, "on_rows", zero_the_first)
+    with pytest.raises(CaptureError, match=r"holds no reply: 1 dropped \(such as p000000.*all zero"):
+        run("one")
+    assert "warning: 1 dropped (such as p000000" in run("one", "two").stderr

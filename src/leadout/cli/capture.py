@@ -1,3 +1,4 @@
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ import typer
 import leadout
 from leadout.cli import options
 from leadout.cli.display import print_json, showing_progress
-from leadout.errors import OptionError, OutputError
+from leadout.errors import CaptureError, OptionError, OutputError
 from leadout.outputs import require_vacant
 
 
@@ -76,8 +77,21 @@ def capture(
             replay=replay,
             on_progress=show,
         )
+    if captured.dropped:
+        _report_drops(out, captured.dropped, captured.sequences)
     if json:
         print_json(captured)
     else:
         left_out = f"{captured.dropped:,} dropped, {captured.evicted:,} removed by the disk cap"
         print(f"{out}: {captured.sequences:,} replies, {captured.tokens:,} tokens; {left_out}")
+
+
+def _report_drops(out: Path, dropped: int, stored: int) -> None:
+    from leadout.captures import summarise
+
+    errors = summarise(out).errors
+    example = f" (such as {min(errors)}: {errors[min(errors)]})" if errors else ""
+    if not stored:
+        raise CaptureError(f"{out} holds no reply: {dropped:,} dropped{example}")
+    advice = "try them again with --resume, or assemble with --quarantine-named-errors"
+    print(f"warning: {dropped:,} dropped{example}; {advice}", file=sys.stderr)
