@@ -47,7 +47,7 @@ def own_contenders(
                     chosen[name if len(drafters) == 1 else f"{name}, {choice}"] = model.drafter_from(
                         bundle, parts
                     )
-    return {name: _contender(model, drafter, batch) for name, drafter in chosen.items()}
+    return {name: contender(model, drafter, batch) for name, drafter in chosen.items()}
 
 
 def race(
@@ -65,8 +65,8 @@ def race(
     began = time.monotonic()
     # Wakes threads and touches every weight, without teaching history anything about the prompts.
     warm_up = Request(requests[0].prompt_token_ids[:1], Sampling(max_tokens=8, ignore_end_tokens=True))
-    for contender in contenders.values():
-        contender([warm_up])
+    for run in contenders.values():
+        run([warm_up])
     names = list(contenders)
     laps: dict[str, list[Lap]] = {name: [] for name in names}
     for turn, first in enumerate(range(0, len(requests), batch)):
@@ -80,7 +80,7 @@ def race(
     return laps
 
 
-def _contender(model: Model, drafter: Drafter | None, batch: int) -> Contender:
+def contender(model: Model, drafter: Drafter | None, batch: int) -> Contender:
     engine = model.engine(batch=batch, drafting=drafter is not None)
 
     def run(requests: Sequence[Request]) -> Lap:

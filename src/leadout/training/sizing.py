@@ -10,6 +10,13 @@ BLOCK_SIZE = 4
 WINDOW = 512
 MOST_DRAFT_TOKENS = 4096
 
+_LADDER = ((128, 2), (256, 2), (384, 2), (512, 3))
+"""Width and layers."""
+_TOKENS_PER_WEIGHT = 0.04
+_ANCHORS_PER_WEIGHT = 0.4
+_SHARE_OF_TARGET = 0.02
+"""A larger drafter would cost more in each round than its better guesses save."""
+
 
 @dataclass(frozen=True)
 class Size:
@@ -21,6 +28,10 @@ class Size:
     markov_rank: int
     batch_anchors: int
 
+    @property
+    def layer_weights(self) -> int:
+        return self.layers * self.width * (4 * self.heads * HEAD_DIM + 3 * self.mlp)
+
 
 def default_tap_layers(architecture: Architecture) -> tuple[int, ...]:
     """An early layer says which token stands at a position; the late ones know what follows it."""
@@ -29,6 +40,27 @@ def default_tap_layers(architecture: Architecture) -> tuple[int, ...]:
 
 
 def choose_size(architecture: Architecture, tokens: int, flops: float) -> Size:
-    """The drafter for `tokens` generated tokens and `flops` operations at the machine's matrix speed."""
-    width = min(256, architecture.hidden)
-    return Size(width, 2, math.ceil(width / HEAD_DIM), 2 * width, 128, 256)
+    """The largest drafter that `tokens` generated tokens and `flops` operations can train."""
+    smallest, *larger = (_rung(min(width, architecture.hidden), layers) for width, layers in _LADDER)
+    affordable = [
+        size
+        for size in larger
+        if tokens >= _TOKENS_PER_WEIGHT * size.layer_weights
+        and flops >= _ANCHORS_PER_WEIGHT * size.layer_weights * _flops_per_anchor(size, architecture)
+        and size.layer_weights <= _SHARE_OF_TARGET * _layer_weights(architecture)
+    ]
+    return affordable[-1] if affordable else smallest
+
+
+def _rung(width: int, layers: int) -> Size:
+    return Size(width, layers, math.ceil(width / HEAD_DIM), 2 * width, 128, 256)
+
+
+def _flops_per_anchor(size: Size, architecture: Architecture) -> float:
+    """Forwards and backwards: a block through the layers, and about two rows of four taps into the stream."""
+    return 6 * (BLOCK_SIZE * size.layer_weights + 2 * 4 * architecture.hidden * size.width)
+
+
+def _layer_weights(target: Architecture) -> int:
+    attention = 2 * (target.heads + target.kv_heads) * target.head_dim
+    return target.layers * target.hidden * (attention + 3 * target.mlp)

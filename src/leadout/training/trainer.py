@@ -20,6 +20,7 @@ from leadout.training.curve import CurvePoint
 from leadout.training.deck import Deck
 from leadout.training.evaluation import accepted_length
 from leadout.training.learner import Learner, Material
+from leadout.training.precision import fastest_dtype
 from leadout.training.sizing import choose_size
 from leadout.training.state import damaged, load_state, save_state
 from leadout.weights.checkpoint import Checkpoint
@@ -190,7 +191,7 @@ def _fingerprint(material: Material, start: DSparkWeights | None) -> str:
 
 
 def _flops_per_second() -> float:
-    matrix = torch.ones(512, 512)
+    matrix = torch.ones(512, 512, dtype=fastest_dtype())
     fastest = math.inf
     for _ in range(20):
         before = time.perf_counter()
