@@ -26,8 +26,12 @@ def grow(model, root, tokens):
     layers = default_tap_layers(checkpoint.architecture)
     taps = random.standard_normal((PROMPT + REPLY - 1, len(layers), checkpoint.fit.hidden), np.float32)
     logprobs = tuple(-1.0 - rank for rank in range(20))
-    vocabulary = [Token(first, -1.0, tuple(range(first, first + 20)), logprobs) for first in range(5000)]
-    with CaptureWriter(root, checkpoint.identity, layers, taps_source="synthetic", resume=True) as writer:
+    firsts = range(min(5000, checkpoint.fit.vocab - 20))
+    vocabulary = [Token(first, -1.0, tuple(range(first, first + 20)), logprobs) for first in firsts]
+    # Rows come faster than any model makes them, so the queue must hold a whole part.
+    with CaptureWriter(
+        root, checkpoint.identity, layers, taps_source="synthetic", resume=True, queue_bytes=2**40
+    ) as writer:
         for number in range(len(writer.finished), tokens // REPLY):
             ids = random.integers(len(vocabulary), size=PROMPT + REPLY).tolist()
             request = Request(tuple(ids[:PROMPT]), name=f"s{number}")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from leadout import Model, Sampling, read_prompts
-from leadout.captures import CaptureWriter, assemble
+from leadout.captures import CaptureWriter, assemble, open_shards
 from leadout.training.batches import Batcher, Span, all_anchors
 from leadout.training.evaluation import accepted_length
 from leadout.training.network import Network
@@ -32,7 +32,7 @@ class Both:
 
 
 def capture(model, prompts, folder):
-    """A shard set for each dtype."""
+    """Write a shard set for each dtype."""
     identity, layers = model.checkpoint.identity, default_tap_layers(model.checkpoint.architecture)
     writers = [CaptureWriter(folder / dtype, identity, layers, tap_dtype=dtype) for dtype in DTYPES]
     requests = model.requests(prompts, Sampling(max_tokens=192))
@@ -41,7 +41,8 @@ def capture(model, prompts, folder):
     for writer in writers:
         writer.close()
     print(f"{len(replies)} replies, {writers[0].tokens:,} tokens", flush=True)
-    return [assemble(folder / dtype, folder / f"{dtype}-shards", dev_fraction=0.25) for dtype in DTYPES]
+    for dtype in DTYPES:
+        assemble(folder / dtype, folder / f"{dtype}-shards", dev_fraction=0.25)
 
 
 def score(model, shards, judged_on, steps, seed):
@@ -59,16 +60,21 @@ parser.add_argument("prompts")
 parser.add_argument("--weights")
 parser.add_argument("--limit", type=int, default=300)
 parser.add_argument("--steps", type=int, default=200)
-parser.add_argument("--seeds", type=int, default=3)
+parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+parser.add_argument("--keep", type=Path, help="A folder for the replies, which later runs use again.")
 arguments = parser.parse_args()
 
 model, pairs = Model(arguments.model, weights=arguments.weights), []
-with tempfile.TemporaryDirectory(dir=".") as folder:
-    coarse, fine = capture(model, read_prompts(arguments.prompts, limit=arguments.limit), Path(folder))
+with tempfile.TemporaryDirectory(dir=".") as scratch:
+    folder = arguments.keep or Path(scratch)
+    if not (folder / "bf16-shards").exists():
+        capture(model, read_prompts(arguments.prompts, limit=arguments.limit), folder)
+    coarse, fine = (open_shards(folder / f"{dtype}-shards") for dtype in DTYPES)
     # Serving gives a drafter unrounded taps, so both are judged on the finer ones.
     print(f"tokens per round on the BF16 taps of {fine.sizes['dev']} held-out replies:")
-    for seed in range(arguments.seeds):
+    for seed in arguments.seeds:
         pairs.append([score(model, shards, fine, arguments.steps, seed) for shards in (coarse, fine)])
         print("seed {}: q8_0 {:.4f}, bf16 {:.4f}".format(seed, *pairs[-1]), flush=True)
-q8_0, bf16 = map(statistics.fmean, zip(*pairs, strict=True))
-print(f"mean: q8_0 {q8_0:.4f}, bf16 {bf16:.4f}; q8_0 differs by {q8_0 / bf16 - 1:+.2%}")
+if pairs:
+    q8_0, bf16 = map(statistics.fmean, zip(*pairs, strict=True))
+    print(f"mean: q8_0 {q8_0:.4f}, bf16 {bf16:.4f}; q8_0 differs by {q8_0 / bf16 - 1:+.2%}")
