@@ -72,6 +72,17 @@ def test_graft_says_which_types_and_keys_change(tmp_path, host, out):
     assert run_json("graft", host, donor, "--add", "--out", out)["files"] == [str(out)]
 
 
+def test_inspect_tells_of_each_graft(tmp_path, out):
+    keys = model_keys() | {"leadout.grafts": strings('{"format": "leadout.graft.v2"}', "[")}
+    host = write_gguf(tmp_path / "host.gguf", keys, model_tensors())
+    run("graft", host, write_gguf(tmp_path / "donor.gguf", model_keys(), model_tensors()), "--out", out)
+    assert run("inspect", out).splitlines()[1:4] == [
+        "graft 1: a record in an unknown format",
+        "graft 2: a record in an unknown format",
+        "graft 3: 4 tensors replaced and 0 added, from donor.gguf into host.gguf",
+    ]
+
+
 def test_text_from_a_file_cannot_drive_the_terminal(tmp_path, host):
     noise = "\x1b]0;title\x07\x9b2J\r\u202e"
     keys = {noise: strings(noise), "general.architecture": string(noise)}

@@ -91,6 +91,12 @@ def test_another_shape_is_refused(tmp_path, host, out):
         graft(host, donor, out)
 
 
+def test_a_larger_model_is_refused_for_its_shapes_and_not_its_extra_layers(tmp_path, host, out):
+    tensors = model_tensors(3) | {"blk.0.ffn_up.weight": made("Q8_0", 256, 4)}
+    with pytest.raises(ModelError, match="does not fit"):
+        graft(host, write_gguf(tmp_path / "larger.gguf", model_keys(3), tensors), out)
+
+
 def test_weights_never_meet_anothers_scale(tmp_path, host, out):
     scaled = write_gguf(tmp_path / "s.gguf", model_keys(), DONATED | {"blk.1.ffn_up.scale": made("F32", 1)})
     for receiver, giver in ((host, scaled), (scaled, host)):

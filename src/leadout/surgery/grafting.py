@@ -104,14 +104,14 @@ def _choose(host: GgufModel, donor: GgufModel, selection: Selection | None, add:
     elif not (names := [name for name in donor.tensors if name not in host.tensors]):
         raise OptionError(f"{donor.path} has no tensor that {host.path} lacks, so there is nothing to add")
     taken = {name: donor.tensors[name] for name in names}
-    if not add and (lacking := [name for name in names if name not in host.tensors]):
-        raise ModelError(f"{host.path} lacks {some(lacking)}; pass --add to add tensors, or select fewer")
     for name, tensor in taken.items():
         if (slot := host.tensors.get(name, tensor)).shape != tensor.shape:
             raise ModelError(
                 f"{name} does not fit: its shape is {list(tensor.shape)} in {donor.path} "
                 f"and {list(slot.shape)} in {host.path}"
             )
+    if not add and (lacking := [name for name in names if name not in host.tensors]):
+        raise ModelError(f"{host.path} lacks {some(lacking)}; pass --add to add tensors, or select fewer")
     _require_own_scales(taken, {*host.tensors, *donor.tensors})
     return taken
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from leadout.surgery import provenance
 from leadout.surgery.assembly import Assembly
 from leadout.surgery.comparison import Difference, KeyChange
 from leadout.surgery.grafting import Graft
@@ -32,6 +33,7 @@ def _inspection(found: Inspection) -> Iterator[str]:
         f"{_files(found.files)}: GGUF {found.version}, {found.architecture:.40}, "
         f"{found.parameters:,} parameters, alignment {found.alignment}"
     )
+    yield from (f"graft {n}: {provenance.summary(record)}" for n, record in enumerate(found.grafts, 1))
     yield ""
     yield from _table([(f"{key:.100}", _value(value)) for key, value in found.metadata.items()])
     yield ""
