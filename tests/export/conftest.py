@@ -23,7 +23,6 @@ from leadout.model import Model
 from leadout.training.trainer import train_dspark
 from leadout.weights.buffers import DType
 
-STEPS = 60
 SIZES = {
     "draft_vocab": 96,
     "layers": 2,
@@ -143,13 +142,13 @@ def trained(model, random_drafter):
     """A briefly trained drafter. It has no Markov head to lean on at first, so its layers must learn."""
     known = {}
 
-    def train(shards, **layout):
-        key = repr((id(shards), layout))
+    def train(shards, steps=60, **layout):
+        key = repr((id(shards), steps, layout))
         if key not in known:
             start = random_drafter(width=64, draft_vocab=320, **layout)
             start = replace(start, tensors={**start.tensors, MARKOV_OUT: 0 * start.tensors[MARKOV_OUT]})
             known[key] = train_dspark(
-                shards, model.checkpoint, seconds=60, threads=1, steps=STEPS, start=start
+                shards, model.checkpoint, seconds=60, threads=1, steps=steps, start=start
             ).weights
         return known[key]
 

@@ -44,7 +44,7 @@ def counting(model):
 def test_a_drafter_that_counts_is_fully_accepted_after_import(
     from_anchor, counting, trained, acceptance, bundle_of, imported, target, tmp_path
 ):
-    weights, sequences = trained(counting, sample_from_anchor=from_anchor), counting.split("train")
+    weights, sequences = trained(counting, steps=120, sample_from_anchor=from_anchor), counting.split("train")
     for format in ("gguf", "deepspec", "speculators"):
         back = imported(export_drafter(bundle_of(weights), target, tmp_path / format, format=format).path)
         assert all(acceptance(back, sequence).all() for sequence in sequences)

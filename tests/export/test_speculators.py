@@ -49,7 +49,6 @@ def distance(cases, forecasts):
             ours = np.delete(ours, weights.config.mask_token_id, 1)
         for rows in (ours, theirs):
             rows[:, :-1] -= np.logaddexp.reduce(rows[:, :-1], axis=1, keepdims=True)
-        print("DIST", name, np.abs(ours - theirs).max())
         return np.abs(ours - theirs).max()
 
     return measure
