@@ -1,5 +1,7 @@
 import errno
 import os
+import shutil
+import tempfile
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ from leadout.benchmark.results import Ratio
 from leadout.captures import open_shards
 from leadout.errors import OutputError
 from leadout.learning.job import hold_out
+from leadout.learning.workspace import open_workspace
 
 PROMPTS = [f"<script>alert({i})</script> & who leads?" for i in range(20)]
 SAMPLING = leadout.Sampling(max_tokens=20, ignore_end_tokens=True)
@@ -134,3 +137,27 @@ def test_a_full_disk_is_named_and_the_run_can_go_on(model, tmp_path, monkeypatch
     assert not (tmp_path / "out" / "drafter").exists()
     monkeypatch.undo()
     assert learn(model, tmp_path / "out").bundle.is_dir()
+
+
+def test_it_resumes_after_an_interruption_while_clearing_up(model, tmp_path, monkeypatch):
+    out, remove = tmp_path / "out", shutil.rmtree
+
+    def interrupt(path, **options):
+        remove(path, **options)
+        if path == out / "work":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "rmtree", interrupt)
+        learn(model, out)
+    assert learn(model, out).benchmark.identical
+
+
+def test_resuming_removes_what_a_killed_run_left_half_written(tmp_path):
+    with open_workspace(tmp_path, "inputs") as workspace:
+        tempfile.mkdtemp(dir=tmp_path, prefix=".drafter.")
+        tempfile.mkdtemp(dir=workspace.shards.parent, prefix=".shards.")
+        os.close(tempfile.mkstemp(dir=tmp_path, prefix=".report.html.")[0])
+        (tmp_path / ".notes").touch()
+    with open_workspace(tmp_path, "inputs"):
+        assert [path.name for path in tmp_path.rglob(".*")] == [".notes"]

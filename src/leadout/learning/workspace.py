@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from leadout.errors import OutputError
 from leadout.learning.capturing import Captured
-from leadout.outputs import new_folder, replace_file, require_vacant, writing
+from leadout.outputs import new_folder, remove_drafts, replace_file, require_vacant, writing
 from leadout.training.curve import CurvePoint
 
 _WORK = "work"
@@ -47,10 +47,16 @@ class Workspace:
 
     def finish(self, keep_data: bool) -> None:
         with writing(self.out):
-            (self.out / _RECORD).unlink()
             self.trainer_state.unlink(missing_ok=True)
             if not keep_data and (self.out / _WORK).exists():
                 shutil.rmtree(self.out / _WORK)
+            (self.out / _RECORD).unlink()  # Last, so that the run can resume until nothing is left to do.
+
+    def sweep(self) -> None:
+        """Remove the half-written files of a run that was killed. They hold traffic, and can be large."""
+        work = (self.capture, self.shards, self.trainer_state)
+        for path in (self.out / _RECORD, self.bundle, self.gguf, self.report, *work):
+            remove_drafts(path)
 
 
 def require_usable(out: Path) -> None:
@@ -69,7 +75,9 @@ def open_workspace(out: Path, inputs_sha256: str) -> Iterator[Workspace]:
     with writing(out):
         lock = os.open(out, os.O_RDONLY)
     try:
-        yield Workspace(out, _claim(out, lock, inputs_sha256))
+        workspace = Workspace(out, _claim(out, lock, inputs_sha256))
+        workspace.sweep()
+        yield workspace
     finally:
         os.close(lock)
 
@@ -82,7 +90,7 @@ def _claim(out: Path, lock: int, inputs_sha256: str) -> Record:
         raise OutputError(f"another run is writing to {out}") from error
     except (OSError, ValidationError) as error:
         raise OutputError(
-            f"cannot resume from {out / _RECORD}; choose another output or remove it"
+            f"cannot resume, as {out / _RECORD} is unreadable; choose another output or remove {out}"
         ) from error
     if record.inputs_sha256 != inputs_sha256:
         raise OutputError(
