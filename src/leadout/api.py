@@ -1,13 +1,14 @@
 """The jobs of the command line, as functions. Those that train import torch only when called."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from leadout import captures
 from leadout.benchmark.job import run_benchmark
 from leadout.benchmark.results import Benchmark
 from leadout.captures import ShardSet, TapDtype, Top20Tree
+from leadout.captures.listing import MIN_GENERATED
 from leadout.decoding.requests import Completion, Request, Sampling
 from leadout.errors import OptionError, PromptError
 from leadout.learning.capturing import Captured, capture_requests
@@ -18,9 +19,11 @@ from leadout.model import Model
 from leadout.outputs import require_vacant
 from leadout.progress import OnProgress, silent
 from leadout.prompts import Prompt
+from leadout.prompts.records import prompt_from_value
 from leadout.training.curve import CurvePoint
 
-Prompts = Sequence[str | Prompt]
+Prompts = Sequence[str | Prompt | list[dict[str, str]]]
+"""Each is a user's text, a `Prompt`, or chat messages with a `role` and a `content`."""
 
 _GREEDY = Sampling()
 
@@ -63,6 +66,10 @@ def learn(
     """
     from leadout.learning.job import run_learning
 
+    if sampling.max_tokens < MIN_GENERATED:
+        raise OptionError(
+            f"max_tokens must be at least {MIN_GENERATED} for a reply to teach a drafter anything"
+        )
     seconds, requests = _seconds(minutes), _requests(model, prompts, sampling, raw)
     return run_learning(
         model, requests, Path(out), seconds=seconds, keep_data=keep_data, on_progress=on_progress
@@ -91,11 +98,11 @@ def bench(
     return run_benchmark(
         model,
         _requests(model, prompts, sampling, raw),
-        [drafters] if isinstance(drafters, str) else drafters,
+        [drafters] if isinstance(drafters, str | Path) else drafters,
         batch=batch,
         split=split,
         peer=Path(llama_server) if llama_server else None,
-        peer_variants=llama_args,
+        peer_variants=[llama_args] if isinstance(llama_args, str) else llama_args,
         on_progress=on_progress,
     )
 
@@ -198,13 +205,15 @@ def train(
 
 
 def _requests(model: Model, prompts: Prompts, sampling: Sampling, raw: bool) -> list[Request]:
-    if isinstance(prompts, str) or not prompts:
+    listed = [] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
+    if not listed:
         raise PromptError("prompts must be a list of one or more; read_prompts makes one from a file")
-    named = (
-        Prompt.of(prompt, f"prompt {number}") if isinstance(prompt, str) else prompt
-        for number, prompt in enumerate(prompts, 1)
-    )
+    named = (_prompt(prompt, f"prompt {number}") for number, prompt in enumerate(listed, 1))
     return model.requests(named, sampling, raw=raw)
+
+
+def _prompt(given: object, origin: str) -> Prompt:
+    return given if isinstance(given, Prompt) else prompt_from_value(given, origin)
 
 
 def _seconds(minutes: float) -> float:

@@ -74,6 +74,10 @@ def test_logits_that_are_not_numbers_are_an_error():
     "option",
     [
         {"max_tokens": 0},
+        {"max_tokens": 2.5},
+        {"max_tokens": None},
+        {"seed": 0.5},
+        {"logit_bias": {"42": 1.0}},
         {"temperature": math.nan},
         {"top_p": 0},
         {"top_k": -1},

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Literal
 
 from leadout.errors import OptionError
@@ -30,6 +31,16 @@ class Sampling:
     top_logprobs: int = 0
 
     def __post_init__(self) -> None:
+        for name in ("max_tokens", "top_k", "seed", "top_logprobs"):
+            value = getattr(self, name)
+            if isinstance(value, Integral):
+                object.__setattr__(
+                    self, name, int(value)
+                )  # NumPy's integers overflow in a seed's arithmetic.
+            elif name != "seed" or value is not None:
+                raise OptionError(f"{name} must be an integer, not {value!r}")
+        if not all(isinstance(token, Integral) for token in self.logit_bias):
+            raise OptionError(f"logit_bias must have token ids as its keys, not {list(self.logit_bias)!r}")
         rules = {
             "max_tokens": (self.max_tokens >= 1, "at least 1"),
             "temperature": (0 <= self.temperature <= 100, "between 0 and 100"),

@@ -21,9 +21,9 @@ _MAX_LISTED_COLUMNS = 20
 
 def prompt_from(record: object, field: str | None, origin: str) -> Prompt:
     if not isinstance(record, dict):
-        return _prompt_from_value(record, origin)
+        return prompt_from_value(record, origin)
     value = record[choose_column(list(record), field, origin)]
-    prompt = _prompt_from_value(value, origin)
+    prompt = prompt_from_value(value, origin)
     # Some chat APIs keep the system message beside the others.
     system = _lower_keys(record).get("system")
     if is_conversation(value) and system:
@@ -57,7 +57,7 @@ def is_conversation(value: object) -> TypeGuard[list[object]]:
     return first.keys() >= {"role", "content"} or _role_name(first) in _ROLES
 
 
-def _prompt_from_value(value: object, origin: str) -> Prompt:
+def prompt_from_value(value: object, origin: str) -> Prompt:
     if isinstance(value, str):
         return Prompt.of(value, origin)
     if value is None or value == []:
