@@ -70,7 +70,7 @@ def link_in_place(entry):
         (lambda path: (path / "manifest.json").write_text('{"a": 1, "a": 2}'), "'a' is repeated"),
         (lambda path: os.truncate(path / "manifest.json", 2**21), "limit of 1 MiB"),
         (lambda path: os.truncate(path / "empty", 2**35), "limit of 16 GiB"),
-        (lambda path: path.rename(path.with_name("elsewhere")), "No such file"),
+        (lambda path: path.rename(path.with_name("elsewhere")), "no such folder"),
     ],
 )
 def test_damage_is_refused_with_its_cause(path, harm, cause):

@@ -1,3 +1,5 @@
+import io
+import shlex
 import shutil
 import subprocess
 import sys
@@ -96,6 +98,9 @@ def test_bad_input_gets_one_message_and_destroys_nothing(
         (["generate", tiny_model, "Hi", "--batch", 0], "batch must be"),
         (["generate", tiny_model, "Hi", "--logit-bias", "high"], "ID=BIAS"),
         (["generate", tiny_model, "Hi", "--drafter", tampered], "dspark.json"),
+        (["generate", tiny_model, "Hi", "--limit", 1], "need --prompts"),
+        (["generate", tiny_model, "Hi", "--drafter", "histroy"], "no such folder"),
+        (["generate", tiny_model, "Hi", "--drafter", truncated], "it is a file"),
         (["generate", tiny_model, "Hi", "--drafter", taken], "manifest"),
         (["generate", tiny_folder(num_hidden_layers=2), "Hi", "--drafter", bundle], "layers"),
         (["bench", tiny_model, prompt_file, "--llama-server", "llama-server"], "GGUF file"),
@@ -108,6 +113,8 @@ def test_bad_input_gets_one_message_and_destroys_nothing(
         (["learn", tiny_model, tmp_path / "long.txt", "--out", fresh], "line 2 has"),
         (["learn", tiny_model, tmp_path / "few.txt", "--out", fresh], "there are 2"),
         (["learn", tiny_model, prompt_file, "--out", fresh, "--minutes", 0], "minutes must be"),
+        (["learn", tiny_model, prompt_file, "--out", fresh, "--max-tokens", 2], "at least 3"),
+        (["train", bundle.parent / "shards", "--out", prompt_file / "new"], "Not a directory"),
         (["learn", tiny_model, prompt_file, "--out", taken], "already exists"),
         (["capture", tiny_model, prompt_file, "--out", taken], "already exists"),
         (["capture", tiny_model, prompt_file, "--out", fresh, "--tap", 4], "layers are 0 to 3"),
@@ -133,3 +140,30 @@ list(leadout.generate(leadout.Model({str(tiny_model)!r}), ["Hi"], drafter={str(b
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_reply_that_the_locale_cannot_spell_is_escaped(leadout, tiny_model, monkeypatch):
+    written = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written, encoding="ascii"))
+    assert not leadout("generate", tiny_model, "Hi", "--temperature", 5, "--seed", 0).failed
+    assert rb"\ufffd" in written.getvalue()
+
+
+def test_learn_stops_when_asked_and_resumes_in_the_working_directory(
+    leadout, tiny_model, prompt_file, tmp_path, monkeypatch
+):
+    command = ["learn", tiny_model, prompt_file, "--out", ".", "--minutes", 0.03, "--max-tokens", 16]
+    command += ["--system", "Be brief."]
+    with subprocess.Popen(
+        [sys.executable, "-m", "leadout", *map(str, command)], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+    ) as process:
+        next(line for line in process.stderr if line.startswith("capture"))
+        process.terminate()
+        assert process.stderr.read().endswith("The same command resumes from here.\n")
+    assert process.returncode == 130
+    monkeypatch.chdir(tmp_path)
+    usage = shlex.split(leadout(*command).out.partition("Use it: leadout")[2])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["drafter", "drafter.gguf", "report.html"]
+    assert usage[-2:] == ["--system", "Be brief."]
+    assert not leadout(*usage, "--max-tokens", 4).failed
+    assert "did you mean drafter?" in leadout("generate", tiny_model, "Hi", "--drafter", ".").message

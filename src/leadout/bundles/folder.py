@@ -93,9 +93,14 @@ def read_bundle(path: str | Path) -> Bundle:
 
 
 def _read(path: Path) -> Bundle:
+    if not path.is_dir():
+        found = "it is a file" if path.exists() else "there is no such folder"
+        raise BundleError(f"{found}; a bundle is a folder that `learn`, `train` or `import` wrote")
     # Looked for first, so that a wrong folder is refused without walking it.
     if MANIFEST_NAME not in (entry.name for entry in path.iterdir()):
-        raise BundleError(f"it has no {MANIFEST_NAME}")
+        inner = path / "drafter"
+        hint = f"; did you mean {inner}?" if (inner / MANIFEST_NAME).is_file() else ""
+        raise BundleError(f"it has no {MANIFEST_NAME}{hint}")
     sizes = dict(_file_sizes(path, ""))
     if fault := _size_fault(sizes.pop(MANIFEST_NAME, 0), sum(sizes.values())):
         raise BundleError(fault)

@@ -1,6 +1,8 @@
 """The `leadout` command. Each subcommand imports what it needs only when it runs."""
 
+import io
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -45,6 +47,10 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A reply can hold what the locale cannot spell.
+    # A request to stop unwinds as Ctrl-C does: work is saved, drafts are removed and child processes end.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="leadout")
     except LeadoutError as error:
@@ -55,3 +61,5 @@ def main() -> None:
         # Standard output may be the full disk, and Python would try it once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(f"error: {error}")
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)

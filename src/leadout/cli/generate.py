@@ -59,6 +59,8 @@ def generate(
     if prompts is not None and prompt is None:
         read = leadout.read_prompts(prompts, field=field, system=system, limit=limit)
     elif prompt is not None and prompts is None:
+        if field is not None or limit is not None:
+            raise OptionError("--field and --limit choose from a file, so they need --prompts FILE")
         read = [leadout.Prompt.of(prompt).with_system(system)]
     else:
         raise OptionError("give either a PROMPT or --prompts FILE")

@@ -63,6 +63,8 @@ def learn(
         print_benchmark(learned.benchmark)
         usage = ["leadout", "generate", model, "your prompt", "--drafter", str(learned.bundle)]
         usage += ["--weights", weights] if weights else []
+        usage += ["--system", system] if system is not None else []
+        usage += ["--raw"] if raw else []
         print("", *learned.findings(), "", sep="\n")
         print(f"Report: {learned.report}")
         print(f"For llama.cpp: {learned.gguf}")
