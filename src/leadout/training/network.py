@@ -159,9 +159,8 @@ class Network:
 
         def keys_and_values(inputs: Tensor, turns: Tensor) -> list[Tensor]:
             keys = self._rotated(inputs, layer["k_proj"], layer["k_norm"], turns)
-            values = (
-                self._project(inputs, layer["v_proj"]).unflatten(1, (-1, config.head_dim)).transpose(0, 1)
-            )
+            values = self._project(inputs, layer["v_proj"])
+            values = torch.unflatten(values, 1, (-1, config.head_dim)).transpose(0, 1)
             group = config.heads // config.kv_heads
             return [part[:, None].expand(-1, group, -1, -1).flatten(0, 1) for part in (keys, values)]
 
