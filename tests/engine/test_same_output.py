@@ -115,7 +115,10 @@ def test_generation_reaches_the_last_position_and_no_further(model):
     asked = requests((243, 255), max_tokens=1000)
     expected = plain(model, asked)
     assert [(len(reply.tokens), reply.finish_reason) for reply in expected] == [(13, "length"), (1, "length")]
-    assert visible(eager_engine(model).run(asked, Scripted(expected, depth=30))) == visible(expected)
+    drafted = list(eager_engine(model).run(asked, Scripted(expected, depth=30)))
+    assert visible(drafted) == visible(expected)
+    # Of the 13 tokens, the prompt's pass gives the first and the last guess's row gives the last.
+    assert [(one.drafted, one.accepted) for one in drafted[0].rounds] == [(11, 11)]
 
 
 def test_taps_are_each_requests_own_however_it_was_run(model, monkeypatch):
