@@ -77,14 +77,16 @@ def _tokens_per_round(client, sequences):
     ],
 )
 def test_the_server_accepts_as_many_tokens_as_leadout(
-    source, layout, serving, traffic, trained, chain_length, bundle_of, target, tiny_gguf, tmp_path
+    source, layout, serving, traffic, trained, chain_length, bundle_of, model, target, tiny_gguf, tmp_path
 ):
-    weights, file, sequences = trained(traffic, **layout), tiny_gguf(target), traffic.split("train")
+    weights, sequences = trained(traffic, **layout), traffic.split("train")
+    file = tiny_gguf(
+        target, metadata={"llama.attention.value_length": model.checkpoint.architecture.head_dim}
+    )
     exported = export_drafter(bundle_of(weights), file if source == "gguf" else target, tmp_path / "out.gguf")
     with serving(exported.command.replace("MODEL.gguf", str(file)), "--spec-draft-p-min", "0") as client:
         theirs, followed = _tokens_per_round(client, sequences)
     ours = chain_length(weights, followed)
-    print("ROUND", theirs, ours)
     assert 1.5 < ours < 4.5, "a drafter that always fails or always succeeds would hide a fault"
     assert theirs == pytest.approx(ours, rel=0.05)
 
