@@ -89,7 +89,7 @@ class Network:
         geometry = self._geometry(batch.excerpts)
 
         anchors = len(batch.previous)
-        inputs = torch.full((anchors, config.block_size), anchors)
+        inputs = torch.full((anchors, config.slots), anchors)
         inputs[:, 0] = torch.arange(anchors)
         stream = batch.embeddings[inputs.flatten(), : self.width]
         unused = batch.embeddings[:, self.width :].square().sum(1, keepdim=True)[inputs.flatten()]
@@ -102,7 +102,8 @@ class Network:
             gate, up = (linear(normed, layer[name].to(self.dtype)) for name in ("gate_proj", "up_proj"))
             stream = stream + self._project(silu(gate) * up, layer["down_proj"])
         states = self._norm(stream, unused) * weights["norm.weight"]
-        return Features(states.view(anchors, config.block_size, -1), self._markov(batch.previous))
+        drafting = states.view(anchors, config.slots, -1)[:, -config.block_size :]
+        return Features(drafting, self._markov(batch.previous))
 
     def logits(self, features: Features, rows: Tensor | None = None) -> Tensor:
         """Scores for these rows of the head, or for all."""
@@ -131,8 +132,8 @@ class Network:
         rows, slots, masks = [], [], []
         for excerpt in excerpts:
             row = torch.arange(len(excerpt.taps))
-            anchor = excerpt.anchors.repeat_interleave(config.block_size)
-            slot = (excerpt.anchors[:, None] + torch.arange(config.block_size)).flatten()
+            anchor = excerpt.anchors.repeat_interleave(config.slots)
+            slot = (excerpt.anchors[:, None] + torch.arange(config.slots)).flatten()
             seen = (row < anchor[:, None]) & (row > slot[:, None] - config.window)
             masks.append(torch.where(seen, 0.0, -torch.inf))
             rows.append(row)
@@ -165,26 +166,28 @@ class Network:
             return [part[:, None].expand(-1, group, -1, -1).flatten(0, 1) for part in (keys, values)]
 
         def in_blocks(heads: Tensor) -> Tensor:
-            return torch.unflatten(heads, 1, (-1, config.block_size))
+            return torch.unflatten(heads, 1, (-1, config.slots))
 
         queries = self._rotated(
             slots, layer["q_proj"], layer["q_norm"] * config.head_dim**-0.5, at.slot_turns
         )
         queries = queries.contiguous()
         own_keys, own_values = keys_and_values(slots, at.slot_turns)
-        own_scores = (in_blocks(queries) @ in_blocks(own_keys).mT).flatten(1, 2)
+        own_scores = in_blocks(queries) @ in_blocks(own_keys).mT
+        if config.causal:
+            own_scores = own_scores + torch.full((config.slots, config.slots), -torch.inf).triu(1)
 
         slot_counts, row_counts = ([mask.shape[axis] for mask in at.masks] for axis in (0, 1))
         from_context, own_shares = [], []
         for query, own, keys, values, mask in zip(
             queries.split_with_sizes(slot_counts, 1),
-            own_scores.split_with_sizes(slot_counts, 1),
+            own_scores.flatten(1, 2).split_with_sizes(slot_counts, 1),
             *(part.split_with_sizes(row_counts, 1) for part in keys_and_values(context, at.row_turns)),
             at.masks,
             strict=True,
         ):
             shares = torch.cat([torch.baddbmm(mask, query, keys.mT), own], -1).softmax(-1)
-            row_share, own_share = shares.split_with_sizes([mask.shape[1], config.block_size], -1)
+            row_share, own_share = shares.split_with_sizes([mask.shape[1], config.slots], -1)
             from_context.append(row_share @ values)
             own_shares.append(own_share)
         from_block = (in_blocks(torch.cat(own_shares, 1)) @ in_blocks(own_values)).flatten(1, 2)
