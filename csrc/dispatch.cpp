@@ -7,15 +7,16 @@
 namespace leadout {
 
 namespace kernel_sets {
-extern const KernelSet portable, avx2, avx512, neon;
+extern const KernelSet portable, avx2, avx512bw, avx512, neon;
 }
 
 std::vector<const KernelSet*> usable_kernel_sets() {
   std::vector<const KernelSet*> sets;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back(&kernel_sets::avx512);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&kernel_sets::avx512);
+    sets.push_back(&kernel_sets::avx512bw);
   }
   // Every processor with these two has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&kernel_sets::avx2);

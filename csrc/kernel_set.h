@@ -33,7 +33,7 @@ struct Chunk {
   int32_t correction;  // Cancels the 128 that is added to every weight.
   union {
     float step;
-    int32_t step_pair;  // AVX2: two 16-bit multiples of the row's scale.
+    int32_t step_pair;  // Without VNNI: two 16-bit multiples of the row's scale.
   };
   float sum;  // Of the quantized values, in units of the row's scale.
 };

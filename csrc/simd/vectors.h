@@ -60,9 +60,10 @@ INLINE auto lane_sum(Vector x) {
   return sum;
 }
 
-INLINE float lane_max(Floats x) {
+template <class Vector>
+INLINE float lane_max(Vector x) {
   float most = x[0];
-  UNROLL for (int i = 1; i < kLanes; ++i) most = larger(most, x[i]);
+  UNROLL for (size_t i = 1; i < sizeof x / sizeof most; ++i) most = larger(most, x[i]);
   return most;
 }
 
