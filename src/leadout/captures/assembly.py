@@ -26,6 +26,8 @@ from leadout.progress import OnProgress, Progress, silent
 
 SHARD_TAP_BYTES = 64 * 2**20
 """A longer sequence gets a shard to itself."""
+_SHARDS_AT_ONCE = 3
+"""Two can hash while the third waits for the disk."""
 
 
 def assemble(
@@ -96,16 +98,19 @@ def _write(
 ) -> fmt.Manifest:
     written: dict[str, list[fmt.ShardFile]] = {split: [] for split in splits}
     done, total = 0, len(listing.entries)
-    with ThreadPoolExecutor(max_workers=1) as syncer:
-        syncs = []
-        for split, shards in written.items():
-            for group in _shard_groups(splits[split]):
-                shards.append(_pack(draft, split, len(shards), group, subject))
-                syncs.append(syncer.submit(sync, draft / shards[-1].file))
-                done += len(group)
-                on_progress(Progress("assemble", done / total, f"{done} of {total} sequences"))
-        for shard_sync in syncs:
-            shard_sync.result()
+    pool = ThreadPoolExecutor(_SHARDS_AT_ONCE)
+    try:
+        packing = [
+            (split, pool.submit(_pack, draft, split, number, group, subject))
+            for split, entries in splits.items()
+            for number, group in enumerate(_shard_groups(entries))
+        ]
+        for split, shard in packing:
+            written[split].append(shard.result())
+            done += shard.result().n_seq
+            on_progress(Progress("assemble", done / total, f"{done} of {total} sequences"))
+    finally:
+        pool.shutdown(cancel_futures=True)
     manifest = fmt.Manifest(
         target=listing.tapping.target,
         tap_layers=listing.tapping.tap_layers,
@@ -145,4 +150,6 @@ def _pack(draft: Path, split: str, number: int, group: Sequence[Entry], subject:
             return read_taps(sequence)
 
     sequences = list(map(loaded, group))
-    return write_shard(draft, split, number, sequences, map(verified_taps, group, sequences))
+    shard = write_shard(draft, split, number, sequences, map(verified_taps, group, sequences))
+    sync(draft / shard.file)
+    return shard

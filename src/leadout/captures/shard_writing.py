@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-from collections import deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
@@ -18,13 +16,12 @@ from leadout.captures.top20 import Arrays
 from leadout.captures.verification import StoredSequence
 
 _DTYPE_NAMES = {"int64": "I64", "int32": "I32", "float32": "F32"}
-_CHUNKS_IN_FLIGHT = 2
 
 
 def write_shard(
     root: Path, split: str, number: int, sequences: Sequence[StoredSequence], taps: Iterable[Rows]
 ) -> fmt.ShardFile:
-    """`taps` gives each sequence's rows in turn, so that only a few are in memory at once."""
+    """`taps` gives each sequence's rows in turn, so that only one is in memory at once."""
     stem = f"{split}/{split}-{number:05d}"
     tensors = _small_tensors(sequences)
     n_rows = len(tensors["row_pos"])
@@ -87,21 +84,10 @@ def _safetensors_header(tensors: Arrays, n_rows: int, row_bytes: int) -> bytes:
 
 
 def _write_hashed(path: Path, chunks: Iterable[memoryview]) -> str:
-    """A second thread hashes and writes while this one produces, that is verifies, the next chunk."""
     digest = hashlib.sha256()
-
-    def consume(chunk: memoryview) -> None:
+    for chunk in chunks:
         digest.update(chunk)
         append(path, chunk)
-
-    pending: deque[Future[None]] = deque()
-    with ThreadPoolExecutor(max_workers=1) as thread:
-        for chunk in chunks:
-            pending.append(thread.submit(consume, chunk))
-            if len(pending) > _CHUNKS_IN_FLIGHT:
-                pending.popleft().result()
-    for write in pending:
-        write.result()
     return digest.hexdigest()
 
 
