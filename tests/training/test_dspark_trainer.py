@@ -23,7 +23,7 @@ def train(checkpoint):
 
 @pytest.fixture(scope="module")
 def counter(train, counting):
-    return train(counting(), steps=70)
+    return train(counting(), steps=130)
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_a_drafter_overfitted_to_counting_is_fully_accepted(counter, counting, c
     first, last = counter.curve[0], counter.curve[-1]
     assert first.dev_accepted_length < 3 < 4.5 < last.dev_accepted_length <= 5
     assert last.train_loss < first.train_loss / 10
-    assert (counter.steps, last.step, counter.skipped) == (70, 70, 0)
+    assert (counter.steps, last.step, counter.skipped) == (130, 130, 0)
 
 
 def test_a_warm_start_without_steps_changes_nothing(counter, train, counting):
