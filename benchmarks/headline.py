@@ -27,16 +27,15 @@ from leadout.drafters.mixture import Mixture
 from leadout.pipeline.bench import (
     HISTORY,
     MIXTURE,
-    PEER,
     PLAIN,
     Lap,
     comparable,
     contender,
-    peer_contenders,
     race,
     speed_ratio,
     standings,
 )
+from leadout.pipeline.llama_server import PEER, peer_contenders
 from leadout.progress import silent
 
 HERE = Path(__file__).resolve().parent

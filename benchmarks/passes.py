@@ -1,4 +1,4 @@
-"""What a pass costs, and how fast a prompt is read: python benchmarks/passes.py MODEL [LLAMA_SERVER]."""
+"""What a pass costs, by its number of rows: python benchmarks/passes.py MODEL"""
 
 import inspect
 import itertools
@@ -6,19 +6,14 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
-from leadout import Model, Sampling
+from leadout import Model
 from leadout.decoding.protocols import ROOT, Segment
-from leadout.decoding.requests import Request
-from leadout.pipeline.bench import run_benchmark
-from leadout.progress import silent
 
 CONTEXT, TURNS = 176, 20
 WIDTHS = (1, 2, 4, 8, 16, 32)
-PROMPT_TOKENS, PROMPTS = 512, 10
 
 model = Model(sys.argv[1], backend="native")
 target, processor, threads = model.target, model.processor, model.processor.threads
@@ -65,12 +60,3 @@ for rows, (seconds, barriers, tasks) in zip(WIDTHS, medians, strict=True):
 if not model.checkpoint.architecture.experts:
     print(f"one token reads the weights at {target.weight_bytes / single / 1e9:.1f} GB/s")
 print(f"NumPy scans memory at {memory_bytes_per_second() / 1e9:.1f} GB/s")
-
-sampling = Sampling(max_tokens=2, ignore_end_tokens=True)
-requests = [Request(tuple(range(1000 + n, 1000 + n + PROMPT_TOKENS)), sampling) for n in range(PROMPTS)]
-peer = Path(sys.argv[2]) if sys.argv[2:] else None
-benchmark = run_benchmark(
-    model, requests, ["none"], batch=1, split=False, peer=peer, peer_variants=(), on_progress=silent
-)
-for standing in benchmark.standings:
-    print(f"{standing.name} reads {PROMPT_TOKENS} tokens at {standing.prompt_tokens_per_second:.0f} tokens/s")

@@ -21,7 +21,8 @@ import httpx
 
 from leadout import Model, Sampling, Serving, read_prompts
 from leadout.decoding.requests import Request
-from leadout.pipeline.bench import Lap, contender, llama_server, race, speed_ratio
+from leadout.pipeline.bench import Lap, contender, race, speed_ratio
+from leadout.pipeline.llama_server import llama_server
 from leadout.progress import silent
 
 STREAMED_PROMPTS = 20

@@ -8,7 +8,8 @@ import pytest
 import leadout
 from leadout.decoding.requests import Completion, Request, Round, Token
 from leadout.errors import PeerError
-from leadout.pipeline.bench import Lap, fastest_options, race, speed_ratio, standings
+from leadout.pipeline.bench import Lap, race, speed_ratio, standings
+from leadout.pipeline.llama_server import fastest_options
 from leadout.progress import silent
 
 
@@ -30,6 +31,18 @@ def test_the_peer_gets_each_option_that_helps_it_and_none_that_it_lacks():
         yield lambda requests: Lap(speed, 1, 1)
 
     assert fastest_options(start, [Request((1, 2))], 1) == "--load-mode none --spec-type ngram-cache"
+
+
+def test_a_slow_peer_has_a_shorter_heat_and_the_same_prompts_in_every_try():
+    met = {}
+
+    @contextmanager
+    def start(options):
+        yield lambda group: met.setdefault(options, []).append(group[0].name) or Lap(1, 10, 10)
+
+    fastest_options(start, [Request((1, 2), name=str(i)) for i in range(50)], 1)
+    assert len(met) > 1
+    assert set(map(tuple, met.values())) == {("0", "9")}
 
 
 def test_speed_is_all_tokens_over_all_seconds():

@@ -1,12 +1,13 @@
 """The jobs that only decode."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from leadout.decoding.requests import Completion, Request, Sampling
 from leadout.errors import OptionError
 from leadout.model import Model
-from leadout.pipeline.bench import Benchmark, run_benchmark
+from leadout.pipeline.bench import Benchmark, comparable, own_contenders, race, summarise
 from leadout.pipeline.requests import GREEDY, Prompts, as_prompts, as_request, usable_requests
 from leadout.progress import OnProgress, silent
 from leadout.server.settings import Serving
@@ -71,16 +72,20 @@ def bench(
     `split` also runs a bundle's history and network alone. Each of `llama_args` adds another llama-server.
     """
     require_two_tokens(sampling)
-    return run_benchmark(
-        model,
-        usable_requests(model, prompts, sampling, raw, on_progress),
-        [drafters] if isinstance(drafters, str | Path) else drafters,
-        batch=batch,
-        split=split,
-        peer=Path(llama_server) if llama_server else None,
-        peer_variants=[llama_args] if isinstance(llama_args, str) else llama_args,
-        on_progress=on_progress,
-    )
+    if llama_args and not llama_server:
+        raise OptionError("--llama-args needs --llama-server")
+    requests = comparable(usable_requests(model, prompts, sampling, raw, on_progress))
+    drafters = [drafters] if isinstance(drafters, str | Path) else drafters
+    contenders = own_contenders(model, drafters, batch, split)
+    with ExitStack() as servers:
+        if llama_server:
+            from leadout.pipeline.llama_server import peer_contenders
+
+            variants = [llama_args] if isinstance(llama_args, str) else llama_args
+            peers = peer_contenders(Path(llama_server), model, requests, batch, variants, on_progress)
+            contenders |= servers.enter_context(peers)
+        laps = race(contenders, requests, batch=batch, on_progress=on_progress)
+    return summarise(model, requests, laps, batch)
 
 
 def require_two_tokens(sampling: Sampling) -> None:
