@@ -137,7 +137,7 @@ def test_a_file_that_is_mostly_bad_is_refused_early_even_beside_a_good_one(save)
 
 def test_windows_text_is_read_with_a_word_of_warning(tmp_path):
     (path := tmp_path / "a.csv").write_bytes("Ticket;Question\r\n1;Où sont mes 5 €?\r\n".encode("cp1252"))
-    with pytest.warns(PromptWarning, match="windows-1252"):
+    with pytest.warns(PromptWarning, match="windows-1252, with ù € in it"):
         assert read_prompts(path) == [Prompt.of("Où sont mes 5 €?")]
 
 
@@ -149,12 +149,36 @@ def test_windows_text_is_read_with_a_word_of_warning(tmp_path):
         "你好请介绍一下北京。\n今天天气怎么样".encode()[:-1],
         "你好😀".encode("utf-16")[:-2],
         "“Où” est le café à 5 €?".encode("mac_roman"),
+        "Où est le café?\n".encode() + "déjà\n".encode("cp1252"),
+        "Почему небо синее?".encode("cp1251"),
+        "Почему небо синее?".encode("koi8_r"),
+        "Γιατί είναι μπλε ο ουρανός;".encode("cp1253"),  # noqa: RUF001
+        "为什么天空是蓝色的".encode("gbk"),
+        "為什麼天空是藍色的".encode("big5"),
+        "日本の首都はどこ".encode("cp932"),
+        "하늘은 왜 파란가요".encode("cp949"),
     ],
 )
 def test_text_is_refused_rather_than_guessed_at_or_patched(tmp_path, data):
     (path := tmp_path / "a.txt").write_bytes(data)
     with pytest.raises(PromptError, match="not whole UTF-8"):
         read_prompts(path)
+
+
+@pytest.mark.parametrize(
+    "text", ["«\xa0Été\xa0»… ————", "A MAÇÃ É SÃ", "Þýðing á íslensku", "¿Qué año? ¡Ñu!"]
+)
+def test_western_text_is_not_taken_for_another_script(tmp_path, text):
+    (path := tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
+    with pytest.warns(PromptWarning):
+        assert read_prompts(path) == [Prompt.of(text)]
+
+
+def test_messages_that_are_kept_as_json_text_are_not_taken_for_the_prompt(save):
+    text = json.dumps([{"role": "user", "content": "Hi"}])
+    with pytest.warns(PromptWarning, match="line 3 has messages that are not valid JSON"):
+        read = read_prompts(save({"messages": text}, {"prompt": text}, {"messages": text[:-3]}))
+    assert read == [Prompt.of("Hi"), Prompt.of(text)]
 
 
 def test_an_empty_file_is_not_called_undecodable(tmp_path, caplog):

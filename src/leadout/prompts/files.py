@@ -30,6 +30,8 @@ MAX_PROMPTS = 1_000_000
 _FREE_EXPANSION_BYTES = 16 * 2**20
 _PARQUET_BATCH = 64
 _UNMARKED_ENCODINGS = ["utf-8", "windows-1252"]
+_NOT_WESTERN = re.compile(r"[À-ÿ]{4}|(?:([^\0-\xa0])(?!\1)){5}|Ã[¡-º]|â€")
+"""What other scripts, and UTF-8 with a stray byte, look like as Windows-1252, which takes most bytes."""
 _MAX_HEADER_CHARACTERS = 2**16
 _Format = Literal["json", "table", "text", "parquet"]
 _FORMATS: dict[str, _Format] = {
@@ -192,7 +194,8 @@ def decode_text(data: bytes, name: str) -> str:
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     # Where those fail, the library guesses another encoding or replaces bytes, and either changes the text.
     meant = [marked] if (marked := decoded.detector.sniffed_encoding) else _UNMARKED_ENCODINGS
-    if text and (decoded.contains_replacement_characters or encoding not in meant):
+    misread = encoding not in meant or (not encoding.startswith("utf") and _NOT_WESTERN.search(text))
+    if text and (decoded.contains_replacement_characters or misread):
         raise PromptError(
             f"{name} is not whole UTF-8, UTF-16 or Windows-1252 text: "
             "it is cut short, mixes encodings or has another. Save it as UTF-8."
@@ -200,7 +203,8 @@ def decode_text(data: bytes, name: str) -> str:
     if "\0" in text:
         raise PromptError(f"{name} holds NUL bytes, as binary files do. Save it as UTF-8.")
     if not encoding.startswith("utf"):
-        warn(f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, save it as UTF-8.")
+        letters = " ".join(sorted(letter for letter in set(text) if not letter.isascii())[-20:])
+        warn(f"{name} was read as {encoding}, with {letters} in it. If those are wrong, save it as UTF-8.")
     # Joining files that each begin with a byte order mark leaves marks at the start of lines.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 

@@ -1,6 +1,7 @@
 """From one record of a file to its prompts. It is a data set's row, or a request as a client sent it."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +19,8 @@ ID_KEYS = ("id", "custom_id", "question_id", "request_id")
 _BODY_KEYS = ("body", "request", "request_body", "proxy_server_request", "params", "payload")
 """Where batch files and proxies keep a request."""
 _URL_KEYS = ("url", "path", "endpoint", "uri", "route")
+_CHAT_COLUMNS = ("messages", "conversations")
+_LIST = re.compile(r"\s*\[\s*[{\]]")
 _BESIDE_TEXT = ("system", "response_format")
 _EVIDENT_LISTS = ("prompts", "questions", "texts")
 _MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})
@@ -64,7 +67,7 @@ def prompt_from(record: object, field: str | None, origin: str) -> Prompt:
     """Of one column alone, for a world, whose other columns are its own."""
     if not isinstance(record, dict):
         return prompt_from_value(record, origin)
-    value = record[choose_column(list(record), field, origin)]
+    value = _column_value(record, choose_column(list(record), field, origin), origin)
     system = lower_keys(record).get("system") if is_conversation(value) else None
     return _row_of_value(value, origin, {"system": system}).prompt
 
@@ -90,8 +93,19 @@ def _rows_of_object(record: Json, field: str | None, origin: str) -> list[Row]:
     elif field is None and isinstance(turns := given.get("turns"), list) and not _has_column(body):
         value = turns if is_conversation(turns) or not turns else turns[0]  # The rest need a reply.
     else:
-        value = body[choose_column(list(body), field, origin)]
+        value = _column_value(body, choose_column(list(body), field, origin), origin)
     return [_row_of_value(value, origin, given)]
+
+
+def _column_value(record: Json, column: str, origin: str) -> object:
+    """Databases and Parquet files often keep a list of messages as JSON text."""
+    value = record[column]
+    if not (column.strip().casefold() in _CHAT_COLUMNS and isinstance(value, str) and _LIST.match(value)):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise PromptError(f"{origin} has messages that are not valid JSON.") from None
 
 
 def _row_of_value(value: object, origin: str, beside: Json | None = None) -> Row:
