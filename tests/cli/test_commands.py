@@ -2,6 +2,7 @@ import io
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from chat.templates import THINKING
 from pipeline.rigging import rig_race
 
 import leadout as api
+from leadout.cli import piped as piping
 from leadout.pipeline.bench import MIXTURE, PLAIN
 
 COMMANDS = ("generate", "learn", "bench", "capture")
@@ -97,7 +99,7 @@ def test_bad_input_gets_one_message_and_destroys_nothing(
     files = {
         "empty.txt": "\n",
         "broken.jsonl": '{"prompt": "a"}\n{"prompt',
-        "long.txt": "a\n" + "xq " * 300,
+        "long.txt": "\n".join(["a", "xq " * 300, "zv " * 300, "b"]),
         "few.txt": "a\nb\na\nb",
     }
     for name, text in files.items():
@@ -185,7 +187,13 @@ def test_a_mistyped_drafter_is_refused_before_the_model_is_opened(leadout, promp
         ("capture", ["--tap", -1], "--tap"),
         ("learn", ["absent.csv"], "Cannot read"),
         ("generate", ["--schema", "{"], "--schema takes"),
+        ("generate", ["--schema", '{"type": "strng"}'], "cannot be enforced"),
+        ("generate", ["--schema", '{"not": {"type": "null"}}'], "cannot be enforced"),
+        ("generate", ["--schema", '{"type": "object"}'], "no file or folder"),
+        *((command, ["--raw", "--system", "Hi"], "no --system") for command in COMMANDS),
+        ("learn", ["--limit", 3], "there are 3"),
         ("bench", ["--llama-server", "absent"], "cannot start"),
+        ("bench", ["--llama-server", sys.executable, "--llama-args", "-t '2"], "closing quotation"),
         ("capture", ["--replay", "--ray", "local"], "one machine"),
     ],
 )
@@ -221,6 +229,12 @@ def test_paths_and_limits_are_checked_before_the_model_is_opened(leadout, tmp_pa
     assert cause in leadout(*line.split()).message
 
 
+def test_a_workers_port_is_checked_before_the_model_is_opened(leadout, bundle):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = leadout("worker", "./absent.gguf", "--drafter", bundle, "--port", taken.getsockname()[1])
+    assert "cannot listen" in result.message
+
+
 @pytest.mark.parametrize(
     ("arguments", "piped", "meant"),
     [
@@ -241,13 +255,35 @@ def test_generate_reads_a_pipe_but_not_one_that_stays_empty(
         ]
 
     expected, (reading, writing) = prompt(meant), os.pipe()
-    monkeypatch.setattr(sys.modules["leadout.cli.generate"], "_PIPE_SECONDS", 0.01)
+    monkeypatch.setattr(piping, "_PIPE_SECONDS", 0.01)
     with os.fdopen(reading) as stdin, os.fdopen(writing, "w", newline="") as producer:
         if piped is not None:
             producer.write(piped)
             producer.close()
         monkeypatch.setattr(sys, "stdin", stdin)
         assert prompt(*arguments) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_generate_waits_for_a_slow_command_but_not_for_ever_in_a_script(leadout, tiny_model, monkeypatch):
+    command = "generate", tiny_model, "--max-tokens", 1, "--json"
+    [expected] = leadout(*command, "Sum up\n\nThe race").json()
+    monkeypatch.setattr(piping, "_PIPE_SECONDS", 0.01)
+    monkeypatch.setattr(piping, "_SHARED_PIPE_SECONDS", 0.01)
+    slow = ["sh", "-c", "sleep 0.5; echo The race"]
+    with subprocess.Popen(slow, stdout=subprocess.PIPE, text=True) as producer:
+        monkeypatch.setattr(sys, "stdin", producer.stdout)
+        assert leadout(*command, "Sum up").json()[0]["prompt_token_ids"] == expected["prompt_token_ids"]
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as idle,
+        subprocess.Popen(["cat"], stdin=idle.stdout) as script,
+    ):
+        monkeypatch.setattr(sys, "stdin", idle.stdout)
+        monkeypatch.setattr(os, "getppid", lambda: script.pid)
+        try:
+            assert "</dev/null" in leadout(*command, "Sum up").message
+        finally:
+            idle.stdin.close()
 
 
 def test_generate_shows_reasoning_apart_and_then_follows_the_schema(leadout, tiny_model, tmp_path):

@@ -1,39 +1,12 @@
-import hashlib
 import json
 
 import pytest
+from weights.ollama_store import LIBRARY, Store
 
 from leadout.errors import ModelError
 from leadout.weights import hub
 from leadout.weights.checkpoint import open_checkpoint
 from leadout.weights.hub import find_model
-
-LIBRARY = "manifests/registry.ollama.ai/library"
-
-
-class Store:
-    def __init__(self, root):
-        self.root = root
-        (root / "blobs").mkdir(parents=True)
-
-    def blob(self, content):
-        digest = hashlib.sha256(content).hexdigest()
-        (self.root / "blobs" / f"sha256-{digest}").write_bytes(content)
-        return {"digest": f"sha256:{digest}", "size": len(content)}
-
-    def manifest(self, **layers):
-        listed = [
-            {"mediaType": f"application/vnd.ollama.image.{kind}", **self.blob(content)}
-            for kind, content in layers.items()
-        ]
-        return json.dumps({"schemaVersion": 2, "layers": listed or None})
-
-    def write(self, place, text):
-        (self.root / place).parent.mkdir(parents=True, exist_ok=True)
-        (self.root / place).write_text(text)
-
-    def add(self, place, **layers):
-        self.write(place, self.manifest(**layers))
 
 
 @pytest.fixture(autouse=True)
@@ -78,13 +51,10 @@ def test_of_several_manifests_the_one_for_llama_cpp_is_read(store):
     assert find_model("tiny")[1].read_bytes() == b"llamacpp"
 
 
-@pytest.mark.parametrize("has_jinja", [True, False])
-def test_a_blob_opens_and_a_missing_template_is_pointed_out(store, tiny_model, tiny_gguf, caplog, has_jinja):
-    file = tiny_gguf(tiny_model, metadata={} if has_jinja else {"tokenizer.chat_template": None})
-    store.add(f"{LIBRARY}/tiny/1b", model=file.read_bytes(), template=b"{{ .Prompt }}")
+def test_a_blob_opens_as_the_file_that_it_is(store, tiny_model, tiny_gguf):
+    file = tiny_gguf(tiny_model)
+    store.add(f"{LIBRARY}/tiny/1b", model=file.read_bytes())
     checkpoint = open_checkpoint("tiny:1b")
-    assert checkpoint.tokenizer.has_chat_template == has_jinja
-    assert ("--chat-template" in caplog.text) != has_jinja
     assert open_checkpoint(checkpoint.source).identity == checkpoint.identity
     assert checkpoint.identity.weights_sha256 == open_checkpoint(file).identity.weights_sha256
 

@@ -8,17 +8,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from llguidance import LLTokenizer
+
+from leadout.chat.modelfile import OLLAMA_SAMPLING, modelfile_sampling, with_modelfile
 from leadout.chat.replies import ReplyReader
 from leadout.chat.template import FittedTemplate
 from leadout.constraints import ReplyRules
+from leadout.constraints.grammar import Grammar
+from leadout.constraints.schemas import enforceable, json_rule
+from leadout.constraints.trial import require_compilable
 from leadout.decoding.engine import check_request
 from leadout.decoding.protocols import Target
 from leadout.decoding.requests import Completion, Request, Sampling
 from leadout.errors import OptionError, PromptError
-from leadout.prompts import Conversation, Message, Prompt, SamplingOptions, Thinking
+from leadout.prompts import Conversation, JsonFormat, Message, Prompt, SamplingOptions, Thinking
 from leadout.prompts.messages import THINKING_SWITCHES
 from leadout.weights.checkpoint import Checkpoint
 from leadout.weights.generation import GenerationDefaults, read_generation_defaults
+from leadout.weights.ollama import read_modelfile
 from leadout.weights.tokenizer import Tokenizer
 
 _SAMPLED_CHARACTERS_PER_TOKEN = 12
@@ -55,6 +62,7 @@ class Chat:
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
         self.tokenizer, self._checkpoint, self._target = checkpoint.tokenizer, checkpoint, target
         self._latest: FittedTemplate | None = None
+        self._modelfile = read_modelfile(checkpoint.source)
 
     @property
     def template_sha256(self) -> str:
@@ -64,14 +72,32 @@ class Chat:
     def takes_tools(self) -> bool:
         return self._fitted.constraints.tool_format is not None
 
+    @property
+    def is_base_model(self) -> bool:
+        """It has no chat format, here or in Ollama, so a single prompt is text to continue."""
+        return not (self.tokenizer.has_chat_template or (self._modelfile and self._modelfile.formats_chats))
+
     def summary(self) -> dict[str, Any]:
         """What the chat template supports."""
         return self._fitted.summary()
 
     def default_sampling(self, overrides: SamplingOptions) -> Sampling:
         """What the model's files ask for, or else plain sampling to the end of the context."""
+        plain = Sampling(temperature=1.0, max_tokens=self._target.context)
+        return replace(plain, **self._own_sampling | overrides.given())
+
+    def job_sampling(self, overrides: SamplingOptions) -> Sampling:
+        """Short and greedy, except that a model from Ollama's store is sampled as it is there."""
+        own, usual = self._own_sampling if self._modelfile else {}, Sampling()
+        most = min(own.get("max_tokens", usual.max_tokens), usual.max_tokens)
+        return replace(replace(Sampling(**own), max_tokens=most), **overrides.given())
+
+    @cached_property
+    def _own_sampling(self) -> dict[str, Any]:
         own = self._generation.model_dump(exclude={"suppress_tokens"}, exclude_none=True)
-        return replace(Sampling(temperature=1.0, max_tokens=self._target.context), **own | overrides.given())
+        if not self._modelfile:
+            return own
+        return OLLAMA_SAMPLING | own | modelfile_sampling(self._modelfile, self._fitted.constraints)
 
     def install_template(self, source: str) -> None:
         """Nearly any text is valid Jinja, so the wrong file would otherwise become every prompt."""
@@ -84,12 +110,13 @@ class Chat:
             if question not in template.render([{"role": "user", "content": question}]):
                 raise OptionError("the chat template leaves the user's message out of the prompt")
         self.tokenizer.replace_chat_template(source)
+        vars(self).pop("_own_sampling", None)
 
     def requests(self, prompts: Iterable[Prompt], sampling: Sampling, *, raw: bool = False) -> list[Request]:
         """What a prompt says of sampling goes before `sampling`."""
         requests = []
         for prompt in prompts:
-            as_text = raw or (len(prompt.messages) == 1 and not self.tokenizer.has_chat_template)
+            as_text = raw or (len(prompt.messages) == 1 and self.is_base_model)
             try:
                 request = self.render(replace(prompt, raw=True) if as_text else prompt, sampling).request
             except (PromptError, OptionError) as error:
@@ -121,6 +148,13 @@ class Chat:
             return earlier, None
         if conversation.raw:
             return self._joined(earlier, self._encode_raw(conversation, context)), None
+        if not (self.tokenizer.has_chat_template or self.is_base_model):
+            raise PromptError(
+                "this model's chat template is in Ollama's own language, which Leadout cannot run; "
+                "give a Jinja one with --chat-template FILE, or name the model's GGUF file on the hub"
+            )
+        if self._modelfile:
+            conversation = with_modelfile(conversation, self._modelfile)
         continues = conversation.continue_final_message and messages and messages[-1].role == "assistant"
         pieces = self._continuing(conversation) if continues else self._fitted.render(conversation)
         self._check_beginning(pieces, context)
@@ -192,6 +226,13 @@ class Chat:
     @cached_property
     def _generation(self) -> GenerationDefaults:
         return read_generation_defaults(self._checkpoint)
+
+
+def require_enforceable(wanted: JsonFormat) -> None:
+    """Needs no model: the schema is compiled for a vocabulary of single bytes."""
+    lark = f"start: {json_rule(enforceable(wanted.schema), strict=wanted.strict)}"
+    require_compilable(lark)
+    Grammar(lark, LLTokenizer("byte"), frozenset(), strict=wanted.strict)
 
 
 def _budget(thinking: Thinking) -> int | None:

@@ -64,7 +64,7 @@ def capture(
         as_seconds(minutes)
     require_one_machine(replay, ray)
     require_ray(ray, workers)
-    sampling = sampling_options.build()
+    sampling_options.check()
     with showing_progress() as show:
         rows = prompting.read(prompts, "train", show)
     read = [
@@ -76,7 +76,7 @@ def capture(
             loaded,
             read,
             out,
-            sampling=sampling,
+            sampling=loaded.chat.job_sampling(sampling_options.overrides),
             raw=prompting.raw,
             minutes=minutes,
             tap_layers=tap,

@@ -29,7 +29,7 @@ _HELP = """\
 Enter sends. Alt-Enter or Ctrl-J begins a new line, and a paste keeps its lines.
 Ctrl-C stops a reply, and Ctrl-D leaves.
 /clear        Forget the conversation.
-/system TEXT  Replace the system prompt; without TEXT, remove it.
+/system TEXT  Replace the system prompt; without TEXT, go back to the model's own, if any.
 /think on|off Let the model reason first, or not.
 /exit         Leave."""
 _OWN = "Default: the model's own."

@@ -1,9 +1,6 @@
 """The command that answers prompts."""
 
-import io
 import os
-import select
-import stat
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,10 +10,9 @@ import typer
 
 from leadout.cli import options
 from leadout.cli.display import ReplyPrinter, print_json, showing_progress, speed_of
-from leadout.errors import OptionError, PromptError
-from leadout.prompts import JsonFormat, Prompt
-from leadout.prompts.files import decode_text
-from leadout.prompts.messages import MAX_PROMPT_CHARACTERS
+from leadout.cli.piped import has_piped_input, read_input
+from leadout.errors import OptionError
+from leadout.prompts import JsonFormat, Prompt, SamplingOptions
 from leadout.prompts.records import Row
 
 if TYPE_CHECKING:
@@ -25,19 +21,26 @@ if TYPE_CHECKING:
     from leadout.model import Model
 
 _STANDARD_INPUT = "-"
-_PIPE_SECONDS = 1.0
-_MAX_INPUT_BYTES = 4 * MAX_PROMPT_CHARACTERS
 
 
 @dataclass(frozen=True)
 class _AllSamplingOptions(options.SamplingFlags):
-    repetition_penalty: Annotated[float, typer.Option(help="Divides the logits of tokens seen so far.")] = 1.0
-    presence_penalty: Annotated[float, typer.Option(help="Comes off the logits of the reply's tokens.")] = 0.0
-    frequency_penalty: Annotated[float, typer.Option(help="The same, once for each use.")] = 0.0
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Divides the logits of tokens seen so far.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, typer.Option(help="Comes off the logits of the reply's tokens.")
+    ] = None
+    frequency_penalty: Annotated[float | None, typer.Option(help="The same, once for each use.")] = None
     logit_bias: Annotated[
         list[str] | None, typer.Option(metavar="ID=BIAS", help="Added to that token's logit. Repeatable.")
     ] = None
     stop: Annotated[list[str] | None, typer.Option(help="End a reply before this text. Repeatable.")] = None
+
+    @property
+    def overrides(self) -> SamplingOptions:
+        biases, stop = dict(map(_bias, self.logit_bias or ())), tuple(self.stop or ())
+        return replace(super().overrides, logit_bias=biases or None, stop=stop or None)
 
 
 def generate(
@@ -45,7 +48,8 @@ def generate(
     prompt: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[PROMPT] [-]", help="One user message. Piped text follows it, and - waits for that."
+            metavar="[PROMPT] [-]",
+            help="One user message. Piped text follows it, and - always waits for that.",
         ),
     ] = None,
     prompts: Annotated[
@@ -67,8 +71,7 @@ def generate(
     from leadout.pipeline.inference import answer
     from leadout.pipeline.requests import usable_requests
 
-    biases, stop = dict(map(_bias, sampling_options.logit_bias or ())), tuple(sampling_options.stop or ())
-    sampling = sampling_options.build(logit_bias=biases, stop=stop)
+    sampling_options.check()
     options.require_batch(batch)
     options.require_drafters(drafter)
     answer_format = None if schema is None else _format(schema)
@@ -83,6 +86,7 @@ def generate(
     asked = [one.with_thinking(template_options.thinking) for one in asked]
     ids = {id(one): row.id for one, row in zip(asked, rows, strict=True)}
     loaded = template_options.install(model_options.load(model))
+    sampling = loaded.chat.job_sampling(sampling_options.overrides)
     with showing_progress() as show:
         requests = usable_requests(loaded, asked, sampling, on_progress=show)
 
@@ -109,8 +113,7 @@ def generate(
 def _reader(model: "Model", prompt: Prompt) -> "ReplyReader":
     from leadout.pipeline.requests import GREEDY
 
-    as_text = not model.checkpoint.tokenizer.has_chat_template
-    return model.chat.render(replace(prompt, raw=True) if as_text else prompt, GREEDY).reader()
+    return model.chat.render(replace(prompt, raw=prompt.raw or model.chat.is_base_model), GREEDY).reader()
 
 
 def _as_row(row_id: object, prompt: Prompt, reply: "Completion", reader: "ReplyReader") -> dict[str, object]:
@@ -133,7 +136,7 @@ def _typed(arguments: list[str], prompting: options.PromptOptions) -> Prompt:
         texts and Path(texts[0]).suffix and os.path.lexists(texts[0])
     ):  # As `learn` and `bench` take their file.
         print(f"warning: answering the text {texts[0]!r}; to read it, use --prompts", file=sys.stderr)
-    if (_STANDARD_INPUT in arguments or _has_piped_input()) and (piped := _read_input()).strip():
+    if (_STANDARD_INPUT in arguments or has_piped_input()) and (piped := read_input()).strip():
         texts.append(piped if prompting.raw else piped.strip("\n"))
     if not texts:
         raise OptionError(
@@ -142,29 +145,13 @@ def _typed(arguments: list[str], prompting: options.PromptOptions) -> Prompt:
     return Prompt.of("\n\n".join(texts)).with_system(prompting.system)
 
 
-def _has_piped_input() -> bool:
-    """A pipe that is only inherited, as under ssh, cron or an editor, may stay open and empty for ever."""
-    try:
-        descriptor = sys.stdin.fileno()
-    except (AttributeError, io.UnsupportedOperation):
-        return False
-    if stat.S_ISCHR(os.fstat(descriptor).st_mode):
-        return False
-    if not (ready := select.select([descriptor], [], [], _PIPE_SECONDS)[0]):
-        print("warning: nothing came on standard input; to wait for it, add -", file=sys.stderr)
-    return bool(ready)
-
-
-def _read_input() -> str:
-    data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1) if sys.stdin else b""
-    if len(data) > _MAX_INPUT_BYTES:
-        raise PromptError(f"standard input is longer than {MAX_PROMPT_CHARACTERS:,} characters")
-    return decode_text(data, "standard input")
-
-
 def _format(schema: str) -> JsonFormat:
+    from leadout.chat.rendering import require_enforceable
+
     text = schema if schema.lstrip().startswith("{") else options.read_text(Path(schema), "the schema")
-    return JsonFormat(options.json_object(text, "--schema takes a JSON object, or a file that holds one"))
+    wanted = JsonFormat(options.json_object(text, "--schema takes a JSON object, or a file that holds one"))
+    require_enforceable(wanted)
+    return wanted
 
 
 def _bias(pair: str) -> tuple[int, float]:

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,13 +15,15 @@ import leadout
 from leadout.cli import options
 from leadout.cli.display import print_benchmark, print_json, print_text, showing_progress, speed_of
 from leadout.cli.options import require_drafters
-from leadout.errors import LeadoutError, OptionError
+from leadout.errors import LeadoutError, OptionError, PromptError
+from leadout.prompts import Prompt
 
 if TYPE_CHECKING:
     from leadout.pipeline.report import Example
     from leadout.training.checkpoints import CurvePoint
 
 _SHOWN_CHARACTERS = 300
+_PLENTY_OF_PROMPTS = 1000
 
 
 def learn(
@@ -51,10 +54,11 @@ def learn(
 
     require_usable(out)
     require_ray(ray, workers)
-    sampling, sample = sampling_options.build(), new_sample(minutes, workers)
-    require_long_enough(sampling)
+    require_long_enough(sampling_options.check())
+    sample = new_sample(minutes, workers)
     with showing_progress() as show:
         prompting.offer_to(sample, prompts, show)
+    _require_enough(sample.prompts)
     sample.set_thinking(template_options.thinking)
     if sample.is_partial:
         print(f"taking {len(sample.prompts):,} of {sample.offered:,} rows at random", file=sys.stderr)
@@ -67,7 +71,7 @@ def learn(
                 sample,
                 out,
                 minutes=minutes,
-                sampling=sampling,
+                sampling=loaded.chat.job_sampling(sampling_options.overrides),
                 raw=prompting.raw,
                 keep_data=keep_data,
                 ray=ray,
@@ -96,6 +100,20 @@ def learn(
     # Other backends round differently in wider passes, so there a reply may differ without any fault.
     if loaded.target.exact and not learned.benchmark.identical:
         raise typer.Exit(1)
+
+
+def _require_enough(prompts: Sequence[Prompt]) -> None:
+    """The split checks again, without those that the model cannot take."""
+    from leadout.pipeline.holdout import MIN_PROMPTS
+    from leadout.prompts.related import related_groups
+
+    if len(prompts) > _PLENTY_OF_PROMPTS:  # Grouping them twice would cost seconds.
+        return
+    if (count := len(set(related_groups(list(dict.fromkeys(prompts)))))) < MIN_PROMPTS:
+        raise PromptError(
+            f"learning needs at least {MIN_PROMPTS} unrelated prompts, and hundreds are better; there are "
+            f"{count}, with a conversation or nearly identical rows counted once"
+        )
 
 
 def _print_example(example: "Example") -> None:
@@ -181,10 +199,14 @@ def bench(
     """Compare speeds, and check that drafting changes no token."""
     from leadout.pipeline.inference import require_two_tokens
 
-    sampling = sampling_options.build()
-    require_two_tokens(sampling)
+    require_two_tokens(sampling_options.check())
     options.require_batch(batch)
     require_drafters(*drafter or ())
+    for arguments in llama_args or ():
+        try:
+            shlex.split(arguments)
+        except ValueError as error:
+            raise OptionError(f"--llama-args {arguments!r} cannot be split into words: {error}") from error
     if llama_args and not llama_server:
         raise OptionError("--llama-args needs --llama-server")
     if llama_server and not shutil.which(llama_server):
@@ -193,6 +215,7 @@ def bench(
         rows = prompting.read(prompts, "heldout", show)
     read = [row.prompt.with_thinking(template_options.thinking) for row in rows]
     loaded = template_options.install(model_options.load(model))
+    sampling = loaded.chat.job_sampling(sampling_options.overrides)
     with showing_progress() as show:
         benchmark = leadout.bench(
             loaded,

@@ -15,7 +15,7 @@ from typer import Argument, Option
 from leadout.errors import OptionError, PromptError
 from leadout.progress import OnProgress
 from leadout.prompts.logs import Log, Sample
-from leadout.prompts.messages import EFFORTS, Effort, Thinking
+from leadout.prompts.messages import EFFORTS, Effort, SamplingOptions, Thinking
 from leadout.prompts.records import Row
 
 if TYPE_CHECKING:
@@ -52,9 +52,6 @@ Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without 
 MaxTokens = Annotated[int, Option(help="The most tokens in a reply, for rows that do not say.")]
 Temperature = Annotated[float, Option(help="For rows that do not say; 0 takes the likeliest token.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
-TopK = Annotated[int, Option(help="Sample from this many tokens at most; 0 for all.")]
-TopP = Annotated[float, Option(help="Sample from the likeliest tokens that reach this probability.")]
-MinP = Annotated[float, Option(help="Leave out tokens below this share of the likeliest's probability.")]
 
 Threads = Annotated[int | None, Option(help="CPU threads. Default: the cores that it may use.")]
 Weights = Annotated[str | None, Option(metavar="q8_0|f16|f32", help="Convert the weights at load.")]
@@ -129,6 +126,10 @@ class PromptOptions:
     field: Field = None
     limit: Limit = None
     raw: Raw = False
+
+    def __post_init__(self) -> None:
+        if self.raw and self.system is not None:
+            raise OptionError("--raw continues the text as it is, so it takes no --system")
 
     def log(self, paths: Sequence[str | Path]) -> Log:
         return Log(paths, self.field, self.system, self.limit)
@@ -251,19 +252,33 @@ def require_batch(batch: int) -> None:
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    """Named as the fields of `Sampling`."""
+    """Named as the fields of `Sampling`. What is not given is left to `Chat.job_sampling`."""
 
-    max_tokens: MaxTokens = 256
-    temperature: Temperature = 0.0
-    top_k: TopK = 0
-    top_p: TopP = 1.0
-    min_p: MinP = 0.0
+    max_tokens: Annotated[
+        int | None, Option(help="The most tokens in a reply, for rows that do not say. Default: 256.")
+    ] = None
+    temperature: Annotated[
+        float | None,
+        Option(help="For rows that do not say. Default: 0, the likeliest token, or an Ollama model's own."),
+    ] = None
+    top_k: Annotated[int | None, Option(help="Sample from this many tokens at most; 0 for all.")] = None
+    top_p: Annotated[
+        float | None, Option(help="Sample from the likeliest tokens that reach this probability.")
+    ] = None
+    min_p: Annotated[
+        float | None, Option(help="Leave out tokens below this share of the likeliest's probability.")
+    ] = None
     seed: Seed = None
 
-    def build(self, **parsed: Any) -> "Sampling":
+    @property
+    def overrides(self) -> SamplingOptions:
+        return SamplingOptions(**vars(self))
+
+    def check(self) -> "Sampling":
+        """Before there is a model to give the rest."""
         from leadout.decoding.requests import Sampling
 
-        return Sampling(**vars(self) | parsed)
+        return Sampling(**self.overrides.given())
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ def worker(
     from leadout.remote.address import Security
     from leadout.remote.frames import DraftMode
     from leadout.remote.worker import HostedDrafter, Hosting, run_worker
+    from leadout.server.listener import listen
     from leadout.server.logs import nonblocking_stderr
 
     hosting = Hosting(
@@ -69,10 +70,15 @@ def worker(
         allowed_origins=allow_origin or (),
         poll_seconds=poll_seconds,
     )
+
+    def load() -> HostedDrafter:
+        listen(host, port, keyed=True).close()  # A port that is taken must not cost a download first.
+        return HostedDrafter(model, weights, threads)
+
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("leadout").setLevel(logging.INFO)
     with suppress(KeyboardInterrupt), nonblocking_stderr("{} log lines dropped".format):
-        run_worker(lambda: HostedDrafter(model, weights, threads), hosting)
+        run_worker(load, hosting)
 
 
 def probe(

@@ -15,6 +15,7 @@ from leadout.weights.checkpoint import Checkpoint
 from leadout.weights.folder import safetensors_extents, weight_files
 from leadout.weights.gguf_header import gguf_extents
 from leadout.weights.gguf_model import read_gguf_tables
+from leadout.weights.ollama import SCHEME
 from leadout.weights.stored import Extent
 
 _OLLAMA_TAG = ":latest"
@@ -24,7 +25,7 @@ def short_name(source: str) -> str:
     """A path would tell every client of this machine's folders."""
     path = Path(source)
     if not path.is_absolute():
-        return source
+        return source.removeprefix(SCHEME)
     if cached := re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", source):
         return "/".join(cached.groups())
     name = path.resolve().name if path.name == ".." else path.name
@@ -45,7 +46,7 @@ class Catalog:
     def require(self, name: str | None) -> None:
         """Any relative path to the model will do, since `serve` may have been given one."""
         if name and self._aliases.isdisjoint(
-            (name, name.removesuffix(_OLLAMA_TAG), str(Path(name).absolute()))
+            (name, name + _OLLAMA_TAG, name.removesuffix(_OLLAMA_TAG), str(Path(name).absolute()))
         ):
             raise ApiError(404, "model_not_found", f"this server has only the model {self.name}", "model")
 

@@ -1,14 +1,14 @@
-"""Finds the GGUF file of a model that Ollama has stored. Nothing is copied, and Ollama need not run."""
+"""The GGUF file and Modelfile of a model that Ollama has stored. Nothing is copied, and it need not run."""
 
-import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, Json
 
 from leadout.errors import ModelError
-from leadout.weights.gguf_header import read_gguf_table
 from leadout.weights.settings import Settings
 
 SCHEME = "ollama://"
@@ -16,9 +16,8 @@ _OWN_HOSTS = ("ollama.com", "registry.ollama.ai")
 _LAYOUTS = ("manifests-v2", "manifests")
 """Both hold HOST/NAMESPACE/MODEL/TAG. Where both have a name, the first is the newer."""
 _LAYER = "application/vnd.ollama.image."
-_MAX_MANIFEST_BYTES = 1 << 22
-
-_log = logging.getLogger(__name__)
+_MAX_TEXT_BYTES = 1 << 22
+_NO_TEMPLATE = re.compile(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\}\s*)?")
 
 
 class _Blob(Settings):
@@ -29,9 +28,29 @@ class _Blob(Settings):
 
 
 class _Manifest(Settings):
+    config: _Blob | None = None
     layers: list[_Blob] | None = None
     manifests: list[_Blob] | None = None
     """In place of layers: a manifest for each of the programs that Ollama runs models with."""
+
+
+class _Config(Settings):
+    renderer: str = ""
+    """A chat format that is built into Ollama, in place of a template."""
+
+
+class _Example(Settings):
+    role: str
+    content: str = ""
+
+
+class Modelfile(Settings):
+    name: str
+    system: str = ""
+    messages: Json[tuple[_Example, ...]] = ()
+    parameters: Json[dict[str, Any]] = Field({}, alias="params")
+    formats_chats: bool
+    """Whether Ollama puts anything around a prompt. Its Go templates cannot be run here."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +62,7 @@ class StoredModel:
 
     def gguf(self) -> Path:
         layers: dict[str, list[_Blob]] = {}
-        for layer in self._layers():
+        for layer in self._chosen().layers or ():
             layers.setdefault(layer.media_type.removeprefix(_LAYER), []).append(layer)
         if len(layers.get("model", ())) != 1:
             raise ModelError(
@@ -53,26 +72,28 @@ class StoredModel:
             raise ModelError(
                 f"Ollama adds an adapter to {self.name}, and Leadout applies none: merge it first"
             )
-        path = self._path_of(layers["model"][0])
-        if "template" in layers and not read_gguf_table(path).metadata.get("tokenizer.chat_template"):
-            _log.warning(
-                "warning: %s has a chat template only in Ollama's own language, which Leadout cannot run. "
-                "Without --chat-template FILE (Jinja), a prompt is continued as plain text and a "
-                "conversation is refused. The model's GGUF file on the hub usually holds a template.",
-                self.name,
-            )
-        if "system" in layers or "messages" in layers:
-            _log.warning("note: the system prompt and messages in %s's Modelfile are not used", self.name)
-        return path
+        return self._path_of(layers["model"][0])
 
-    def _layers(self) -> list[_Blob]:
-        manifest = _read_manifest(self.manifest)
+    def modelfile(self) -> Modelfile:
+        manifest = self._chosen()
+        texts = {
+            kind: _small(self._path_of(layer)).read_bytes().decode(errors="replace")
+            for layer in manifest.layers or ()
+            if (kind := layer.media_type.removeprefix(_LAYER)) in ("system", "messages", "params", "template")
+        }
+        config = _Config.from_file(_small(self._path_of(manifest.config))) if manifest.config else _Config()
+        formats_chats = bool(config.renderer) or not _NO_TEMPLATE.fullmatch(texts.get("template", ""))
+        values = {**texts, "name": self.name, "formats_chats": formats_chats}
+        return Modelfile.from_values(self.manifest, values)
+
+    def _chosen(self) -> _Manifest:
+        manifest = _Manifest.from_file(_small(self.manifest))
         choices = [one for one in manifest.manifests or () if one.format == "gguf"]
         # Only those for this machine are pulled. Files for Ollama's own runner differ from llama.cpp's.
         for choice in sorted(choices, key=lambda one: one.runner != "llamacpp"):
             if self._blob(choice).is_file():
-                return _read_manifest(self._blob(choice)).layers or []
-        return manifest.layers or []
+                return _Manifest.from_file(_small(self._blob(choice)))
+        return manifest
 
     def _blob(self, blob: _Blob) -> Path:
         return self.store / "blobs" / blob.digest.replace(":", "-")
@@ -87,6 +108,16 @@ def find_stored(name: str) -> StoredModel | None:
     """Ollama ignores letter case, and takes a missing tag for `latest`."""
     path, _, tag = name.lower().removeprefix(SCHEME).partition(":")
     return _stored_models().get(_short_name(path.split("/"), tag or "latest"))
+
+
+def read_modelfile(source: str) -> Modelfile | None:
+    """Of a checkpoint's `source`, if that is in Ollama's store."""
+    if not (source.startswith(SCHEME) and (stored := find_stored(source))):
+        return None
+    try:
+        return stored.modelfile()
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or source}: {error.strerror}") from error
 
 
 def describe_store() -> str:
@@ -128,7 +159,7 @@ def _short_name(parts: list[str], tag: str) -> str:
     return f"{'/'.join(parts)}:{tag}"
 
 
-def _read_manifest(path: Path) -> _Manifest:
-    if path.stat().st_size > _MAX_MANIFEST_BYTES:
-        raise ModelError(f"{path} is too large to be one of Ollama's manifests")
-    return _Manifest.from_file(path)
+def _small(path: Path) -> Path:
+    if path.stat().st_size > _MAX_TEXT_BYTES:
+        raise ModelError(f"{path} is too large to be one of Ollama's manifests or a part of a Modelfile")
+    return path

@@ -44,7 +44,7 @@ def ollama_routes(answerer: Answerer) -> APIRouter:
 
     @routes.post("/api/generate")
     async def generate(body: OllamaGenerateBody, request: Request) -> Response:
-        if not answerer.renderer.tokenizer.has_chat_template:
+        if answerer.renderer.chat.is_base_model:
             body.raw = True
         return await answer(body, request)
 

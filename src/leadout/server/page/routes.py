@@ -87,12 +87,12 @@ class PageBody(Strict):
 def chat_routes(service: Service, renderer: Renderer, model_name: str) -> APIRouter:
     """They take an API key, and its tenant is the only one whose drafts they can show."""
     routes = APIRouter(include_in_schema=False)
-    supports = renderer.summary()
+    supports, templated = renderer.summary(), not renderer.chat.is_base_model
     offer = {
         "model": model_name,
         "context": renderer.context,
         "temperature": supports["temperature"],
-        "templated": supports["template"],
+        "templated": templated,
         "reasons": bool(supports["reasoning"]),
         "drafts": service.base_id != "none",
         "captures": service.serving.captures,
@@ -106,7 +106,7 @@ def chat_routes(service: Service, renderer: Renderer, model_name: str) -> APIRou
     async def chat(body: PageBody, request: Request) -> Response:
         request_context = request.state.request_context
         service.reserve(request_context, 1)
-        conversation = body.conversation(templated=supports["template"])
+        conversation = body.conversation(templated=templated)
         [rendered] = await renderer.render([conversation], request_context.tenant, "messages")
         await service.policies.settled()
         job = service.place(request_context, [rendered.request], streamed=True, storable=body.store)
