@@ -3,11 +3,12 @@
 python benchmarks/against_llama_cpp.py LLAMA_BENCH GGUF... [--threads 2] [--turns 3]
 
 As llama-bench does, it times passes over random tokens from an empty cache, without sampling. llama.cpp
-runs with flash attention on and off, and the better of the two counts.
+runs on huge pages, as it does in `bench`, with flash attention on and off. The better of the two counts.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ import numpy as np
 from leadout import Model
 from leadout.decoding.protocols import ROOT, Segment
 from leadout.decoding.scheduler import PREFILL_ROWS
+from leadout.pipeline.llama_server import HUGE_PAGES
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("llama_bench", type=Path)
@@ -50,9 +52,8 @@ def leadout(target):
 
 def llama_cpp(path):
     options = f"-t {arguments.threads} -p {arguments.prompt} -n {arguments.tokens} -fa 0,1 -r 1 -o json"
-    run = subprocess.run(
-        [arguments.llama_bench, "-m", path, *options.split()], capture_output=True, check=True
-    )
+    command = [arguments.llama_bench, "-m", path, "--load-mode", "none", *options.split()]
+    run = subprocess.run(command, capture_output=True, check=True, env=HUGE_PAGES | os.environ)
     results = json.loads(run.stdout)
     return [max(result["avg_ts"] for result in results if result[kind]) for kind in ("n_gen", "n_prompt")]
 

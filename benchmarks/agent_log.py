@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +22,8 @@ import httpx
 
 from leadout.pipeline.bench import Lap, Ratio, speed_ratio
 
+AGENTS = 12
+"""At work at once while the log is written."""
 SYSTEM = "You assist the staff of a bicycle shop. Look facts up with the tools, then answer briefly."
 GOODS = ["inner tube", "tyre", "chain", "cassette", "brake pad", "helmet"]
 GOODS += ["glove", "lock", "light", "pump", "saddle", "bottle"]
@@ -172,9 +175,8 @@ def write_log(tasks, path, arguments):
         rows.append({"url": "/v1/chat/completions", "body": body, "response": {"choices": [choice]}})
         return choice
 
-    with serving(arguments, "history", "logging") as client:
-        for number, task in enumerate(tasks, 1):
-            work(task, send, arguments)
+    with serving(arguments, "history", "logging") as client, ThreadPoolExecutor(AGENTS) as agents:
+        for number, _ in enumerate(agents.map(lambda task: work(task, send, arguments), tasks), 1):
             print(f"logged task {number} of {len(tasks)}", file=sys.stderr)
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 

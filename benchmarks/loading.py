@@ -2,8 +2,8 @@
 
 python benchmarks/loading.py GGUF LLAMA_SERVER [--threads 2] [--turns 5]
 
-Both continue the same few words for one token. Leadout is timed until its process ends. Its cache is
-in its peak, and takes only the pages that those few tokens touch.
+Both continue the same few words for one token. Leadout's cache is in its peak, and takes only the pages
+that those few tokens touch.
 """
 
 import argparse
@@ -29,18 +29,21 @@ arguments = parser.parse_args()
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package comes compiled.
 
 
-def start(*command):
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+def start(*command, stdout=subprocess.DEVNULL):
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=subprocess.DEVNULL)
 
 
 def leadout():
     options = "--raw", "--max-tokens", "1", "--backend", "native", "--threads", arguments.threads
     started = time.perf_counter()
-    process = start(sys.executable, "-m", "leadout", "generate", arguments.gguf, PROMPT, *options)
+    command = sys.executable, "-m", "leadout", "generate", arguments.gguf, PROMPT, *options
+    process = start(*command, stdout=subprocess.PIPE)
+    process.stdout.read(1)
+    seconds = time.perf_counter() - started
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"this failed: {process.args}")
-    return time.perf_counter() - started, usage.ru_maxrss * RSS_UNIT
+    return seconds, usage.ru_maxrss * RSS_UNIT
 
 
 def llama_cpp(*options):

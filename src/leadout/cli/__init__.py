@@ -1,5 +1,6 @@
 """The `leadout` command. Each subcommand imports what it needs only when it runs."""
 
+import gc
 import io
 import os
 import signal
@@ -110,6 +111,8 @@ def _options(
 
 
 def main() -> None:
+    # Imports and a vocabulary make a million objects that stay. At its usual 700, the collector dwells on them.
+    gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A reply can hold what the locale cannot spell.
     # A request to stop unwinds as Ctrl-C does: work is saved, drafts are removed and child processes end.

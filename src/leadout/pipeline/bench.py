@@ -34,6 +34,7 @@ class Lap:
     completions: tuple[Completion, ...] = ()
     """Empty for another program."""
     prompt_tokens: int = 0
+    """Without those that a prefix cache held."""
     prompt_seconds: float = 0.0
     """Until each reply's first token. Only for one request at a time does this mean much."""
 
@@ -42,7 +43,7 @@ Contender = Callable[[Sequence[Request]], Lap]
 
 
 def own_contenders(
-    model: Model, drafters: Sequence[str | Path], batch: int, split: bool
+    model: Model, drafters: Sequence[str | Path], batch: int, split: bool, prefix_cache_bytes: int = 0
 ) -> dict[str, Contender]:
     """Plain decoding and each drafter. With `split`, a bundle runs whole and as each of its two halves."""
     chosen: dict[str, Drafter | None] = {PLAIN: None}
@@ -59,7 +60,7 @@ def own_contenders(
                     chosen[name if len(drafters) == 1 else f"{name}, {choice}"] = model.drafter_from(
                         bundle, parts
                     )
-    return {name: contender(model, drafter, batch) for name, drafter in chosen.items()}
+    return {name: contender(model, drafter, batch, prefix_cache_bytes) for name, drafter in chosen.items()}
 
 
 def race(
@@ -104,7 +105,7 @@ def contender(model: Model, drafter: Drafter | None, batch: int, prefix_cache_by
         seconds = time.perf_counter() - started
         decoded = sum(len(completion.tokens) - 1 for completion in completions)
         decoding = sum(completion.decode_seconds for completion in completions)
-        read = sum(len(request.prompt_token_ids) for request in requests)
+        read = sum(len(completion.prompt_token_ids) - completion.cached_tokens for completion in completions)
         return Lap(decoded, decoding, seconds, completions, read, seconds - decoding)
 
     return run

@@ -101,7 +101,9 @@ def learn(
         if gguf:
             export_gguf(read_bundle(workspace.bundle), model.checkpoint, gguf)
 
-        contenders = own_contenders(model, [workspace.bundle], batch=1, split=True)
+        # An agent's turns share most of their text, and reading it anew would take most of the time.
+        prefixes = _prefix_bytes(model, split.held_out)
+        contenders = own_contenders(model, [workspace.bundle], 1, split=True, prefix_cache_bytes=prefixes)
         patience = max(_MEASURE_SHARE * whole, _MIN_MEASURE_SECONDS)
         measured, laps = _measure(contenders, split.held_out, patience, on_progress)
         learned = Learned(
@@ -139,6 +141,12 @@ def _capped(prompt: Prompt, longest: int) -> Prompt:
     if (prompt.sampling.max_tokens or 0) <= longest:
         return prompt
     return replace(prompt, sampling=replace(prompt.sampling, max_tokens=longest))
+
+
+def _prefix_bytes(model: Model, conversations: Sequence[Sequence[PromptRequest]]) -> int:
+    """For each contender: room for the longest prompt, with its taps."""
+    longest = max(len(turn.prompt_token_ids) for turns in conversations for turn in turns)
+    return min(3 * longest * model.target.cache_bytes_per_token, model.free_memory // 16)
 
 
 def _measure(

@@ -38,7 +38,7 @@ _PEER_OPTIONS = (
 )
 _HEAT_LAPS, _HEAT_STRIDE, _HEAT_SECONDS = 6, 7, 15.0
 # NumPy asks for huge pages by itself. The C library gives them to llama.cpp only when told to.
-_PEER_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _START_SECONDS = 300
 _REPLY_SECONDS = 3600
 
@@ -66,7 +66,7 @@ def llama_server(
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=_PEER_ENVIRONMENT | os.environ,
+                env=HUGE_PAGES | os.environ,
             )
         except OSError as error:
             raise PeerError(f"cannot start {program}: {error.strerror}") from error
