@@ -158,14 +158,18 @@ def test_only_values_that_are_not_finite_are_refused(tmp_path, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("name", SCALE_OFFSETS)
+@pytest.mark.parametrize("name", [*SCALE_OFFSETS, "IQ1_M", "NVFP4"])
 def test_a_block_is_refused_just_if_it_decodes_to_nan(tmp_path, name):
+    """NVFP4 has no bits that do."""
     kind = gguf.GGMLQuantizationType[name]
     values, size = gguf.GGML_QUANT_SIZES[kind]
     path, extent = tmp_path / "blocks", Extent("weight", name, 0, size, size, size, values)
     refused = []
-    blocks = np.ones((size // 2, size // 2), np.float16)
-    np.fill_diagonal(blocks, np.nan)
+    single = np.ones((size // 2, size // 2), np.float16)
+    np.fill_diagonal(single, np.nan)
+    blocks = np.vstack(
+        [single, np.random.default_rng(0).integers(256, size=(200, size), dtype="u1").view("f2")]
+    )
     for block in blocks:
         path.write_bytes(block.tobytes())
         try:
@@ -173,8 +177,8 @@ def test_a_block_is_refused_just_if_it_decodes_to_nan(tmp_path, name):
             refused.append(False)
         except ModelError:
             refused.append(True)
-    assert refused == np.isnan(gguf.dequantize(blocks.view(np.uint8), kind)).any(1).tolist()
-    assert any(refused)
+    assert refused == (~np.isfinite(gguf.dequantize(blocks.view(np.uint8), kind))).any(1).tolist()
+    assert any(refused) == (name != "NVFP4")
 
 
 def test_a_conversion_makes_no_infinity():

@@ -74,6 +74,9 @@ def _is_finite(chunk: NDArray[np.uint8], extent: Extent) -> bool:
     if offsets := SCALE_OFFSETS.get(extent.type_name):
         blocks = chunk.view(np.uint16).reshape(-1, extent.block_bytes // 2)
         return all(_are_finite(blocks[:, offset // 2].copy(), _FLOATS["F16"]) for offset in offsets)
+    if extent.type_name == "IQ1_M":  # Its scale's exponent is in the top bits of a block's last words.
+        words = chunk.view(np.uint16).reshape(-1, extent.block_bytes // 2)
+        return not np.any((words[:, -1] & 0x7000 == 0x7000) & (words[:, -2] >= 0xC000))
     if extent.type_name == "MXFP4":
         return int(chunk[:: extent.block_bytes].max()) < LEAST_INFINITE_MXFP4
     kind = _FLOATS.get(extent.type_name)
