@@ -1,10 +1,16 @@
 """Whole files of the less usual types, and models that are too large."""
 
+import json
+import re
+import shutil
+import subprocess
+import sys
 from hashlib import sha256
 
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from leadout import Model
 from leadout.backends import choice
@@ -82,6 +88,47 @@ def test_a_model_that_cannot_fit_is_refused_unread(tiny_model, monkeypatch):
     monkeypatch.delattr(StoredTensor, "_read_bytes")
     with pytest.raises(ModelError, match=r"GB of memory .* with --weights q8_0"):
         Model(tiny_model, threads=1, backend="native")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+@pytest.mark.parametrize("kind", ["gguf", "folder"])
+def test_a_model_beyond_the_address_space_is_refused_by_size(tiny_folder, tiny_gguf, tmp_path, kind):
+    """Its MLP has grown to 6 GB of holes, which `ulimit -v` leaves no room even to map."""
+    folder, width = tiny_folder(num_hidden_layers=1, intermediate_size=192), 1 << 23
+    if kind == "gguf":
+        source = file = tmp_path / "huge.gguf"
+        small = gguf.GGUFReader(tiny_gguf(folder, metadata={"llama.feed_forward_length": width}))
+        writer = gguf.GGUFWriter(file, "llama")
+        for field in list(small.fields.values())[4:]:
+            writer.add_key_value(field.name, field.contents(), *field.types)
+        for tensor in small.tensors:
+            shape = [width if size == 192 else size for size in tensor.data.shape]
+            writer.add_tensor_info(tensor.name, shape, np.dtype("f4"), 4 * int(np.prod(shape)))
+        writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_ti_data_to_file()
+        writer.close()
+        end = 13 * 64 * width
+    else:
+        source = shutil.copytree(folder, tmp_path / "huge")
+        config = json.loads((source / "config.json").read_text()) | {"intermediate_size": width}
+        (source / "config.json").write_text(json.dumps(config))
+        header, end = {}, 0
+        for name, values in load_file(file := source / "model.safetensors").items():
+            shape = [width if size == 192 else size for size in values.shape]
+            header[name] = {
+                "dtype": "F32",
+                "shape": shape,
+                "data_offsets": [end, end + 4 * int(np.prod(shape))],
+            }
+            end = header[name]["data_offsets"][1]
+        text = json.dumps(header).encode()
+        file.write_bytes(len(text).to_bytes(8, "little") + text)
+    with file.open("r+b") as stream:
+        stream.truncate(file.stat().st_size + end)
+    command = [sys.executable, "-m", "leadout", "generate", source, "Hi", "--threads=1", "--backend=native"]
+    limited = ["bash", "-c", 'ulimit -v 3000000 && OPENBLAS_NUM_THREADS=1 exec "$@"', "bash", *command]
+    message = subprocess.run(limited, capture_output=True, text=True).stderr
+    what = r"memory for its weights, and [12]\.\d\d GB can be had" if kind == "gguf" else "address space"
+    assert re.search(f"needs 6.44 GB of {what}", message)
 
 
 @pytest.mark.parametrize(

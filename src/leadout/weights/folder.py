@@ -172,6 +172,10 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
             start = file.tell()
     except SafetensorError as error:
         raise ModelError(f"{path} is truncated or damaged: {error}") from error
+    except MemoryError as error:  # The library maps the whole file.
+        raise ModelError(
+            f"{path} needs {path.stat().st_size / 1e9:.2f} GB of address space; raise `ulimit -v`"
+        ) from error
     header.pop("__metadata__", None)
     return header, start
 
