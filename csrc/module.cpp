@@ -60,7 +60,7 @@ Linear make_linear(const OwnedMatrix& matrix, Weights bias) {
 
 // Where one sequence's cache is. Python allocates the memory, and may share blocks between sequences.
 struct CacheTable : Cache {
-  explicit CacheTable(const Decoder& decoder) : layout(decoder.layout()) {}
+  CacheTable(const Decoder& decoder, bool is_short) : layout(decoder.layout()) { short_text = is_short; }
 
   CacheLayout layout;
   std::array<std::vector<Array<uint16_t, 1>>, 2> owners;
@@ -194,7 +194,8 @@ void bind_layers(nb::module_& module) {
   nb::class_<Shape>(module, "Shape")
       .def(nb::init<int, float, Activation, float, float, int>(), "hidden"_a, "epsilon"_a, "activation"_a,
            "residual_scale"_a, "query_growth"_a, "query_period"_a);
-  nb::class_<Rope>(module, "Rope").def(nb::init<Weights, float>(), "frequencies"_a, "gain"_a);
+  nb::class_<Rope>(module, "Rope")
+      .def(nb::init<Weights, float, Weights>(), "frequencies"_a, "gain"_a, "short_frequencies"_a);
   nb::class_<SelfAttention>(module, "SelfAttention")
       .def(nb::init<int, int, int, int, float, Rope, Linear, bool, MaybeLinear, MaybeLinear, int, Weights,
                     Weights, Weights, Weights>(),
@@ -232,7 +233,7 @@ void bind_cache(nb::module_& module) {
       .def_ro("journal_floats", &CacheLayout::journal_floats);
 
   nb::class_<CacheTable>(module, "CacheTable")
-      .def(nb::init<const Decoder&>())
+      .def(nb::init<const Decoder&, bool>())
       .def_prop_ro("unsettled", [](const CacheTable& self) { return self.accepted.size(); })
       .def(
           "append",

@@ -38,11 +38,12 @@ void AttentionLayers::begin_pass(std::span<const Segment> segments, bool bidirec
   }
   for (auto& [rope, values] : rotations_) {
     values.clear();
-    for (const int position : positions_) {
-      for (const float frequency : rope->frequencies)
-        values.push_back(std::cos(float(position) * frequency) * rope->gain);
-      for (const float frequency : rope->frequencies)
-        values.push_back(std::sin(float(position) * frequency) * rope->gain);
+    for (size_t row = 0; row < rows_.size(); ++row) {
+      const bool is_short = rows_[row].segment->cache->short_text && !rope->short_frequencies.empty();
+      const Weights& frequencies = is_short ? rope->short_frequencies : rope->frequencies;
+      const float position = float(positions_[row]);
+      for (const float frequency : frequencies) values.push_back(std::cos(position * frequency) * rope->gain);
+      for (const float frequency : frequencies) values.push_back(std::sin(position * frequency) * rope->gain);
     }
   }
 }

@@ -34,6 +34,9 @@ int64_t check(const SelfAttention& mixer, int hidden, std::span<const Layer> ear
   require(mixer.kv_heads > 0 && mixer.heads % mixer.kv_heads == 0 && dim > 0 && dim % kTile == 0 &&
               2 * int64_t(mixer.rope.frequencies.size()) <= dim,
           "the heads have an unsupported shape");
+  require(mixer.rope.short_frequencies.empty() ||
+              mixer.rope.short_frequencies.size() == mixer.rope.frequencies.size(),
+          "the frequencies for short texts are not as many as the others");
   require(mixer.window >= 0, "a window cannot be negative");
   check(mixer.q, mixer.heads * dim * (1 + mixer.gated), hidden);
   if (mixer.k) {

@@ -24,6 +24,7 @@ struct Shape {
 struct Rope {
   Weights frequencies;
   float gain = 1;
+  Weights short_frequencies = {};  // For a short text, if they differ.
   bool operator==(const Rope&) const = default;
 };
 
@@ -109,6 +110,7 @@ struct Cache {
   float* state = nullptr;                        // Of the recurrent layers.
   float* journal = nullptr;                      // Their inputs, for each row of the latest pass.
   std::vector<int> accepted;                     // Rows of the journal that the state has yet to take in.
+  bool short_text = false;                       // Fixed, since the cached keys have been turned.
 };
 
 // One sequence's rows in a pass. They take the cache slots from `cached` on.

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 _LONG_ROPE = {
     "rope_type": "longrope",
     "partial_rotary_factor": 0.75,
-    "short_factor": [1.0] * 6,
+    "short_factor": [1.0, 1.0, 1.1, 1.2, 1.3, 1.4],
     "long_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0],
 }
 _GEMMA_ROPE = {

@@ -12,8 +12,8 @@ def chain(cache, tokens):
     return Segment(cache, tokens, range(ROOT, len(tokens) - 1), len(tokens))
 
 
-def read(target, tokens, tap_layers=(), at_once=100):
-    cache, passes = target.open(), []
+def read(target, tokens, tap_layers=(), at_once=100, **kind_of_cache):
+    cache, passes = target.open(**kind_of_cache), []
     for first in range(0, len(tokens), at_once):
         piece = tokens[first : first + at_once]
         passes.append(target.forward([chain(cache, piece)], tap_layers))

@@ -12,10 +12,12 @@ import pytest
 import transformers
 from backends.families import VARIANTS, folder_of, in_mxfp4, rewritten, with_mtp_head
 from backends.passes import branch, chain, random_tokens, read, reference, relative_errors
+from drafter_fakes import Scripted, eager_engine, visible
 
 import leadout
 from leadout.backends.native import NativeTarget
 from leadout.decoding.protocols import ROOT, Segment
+from leadout.decoding.requests import Request
 from leadout.kernels import open_backend, usable_kernel_sets
 from leadout.weights.any_folder import read_any_folder
 from leadout.weights.any_gguf import read_any_gguf
@@ -84,6 +86,15 @@ def test_the_clamps_of_gpt_oss_agree_with_transformers(tiny_folder, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("half_cache")
+def test_a_short_text_takes_the_short_factors_as_in_transformers(tiny_folder):
+    folder = folder_of(tiny_folder, "phi4-mini")
+    target = load(folder)
+    tokens = TOKENS[: target.short_context]
+    assert len(tokens) == 32
+    assert relative_errors(read(target, tokens, short=True)[0], reference(folder, tokens)[0]).max() < 0.002
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_absent_keys_mean_what_they_mean_to_transformers(tiny_folder, tmp_path, variant):
     """Leaves out each key that has transformers' default."""
@@ -146,6 +157,27 @@ def test_any_number_of_threads_gives_the_same_bits(tiny_folder, variant):
     folder, tokens = folder_of(tiny_folder, variant), random_tokens(101)
     alone, *others = (read(load(folder, None, DType.Q8_0, threads), tokens)[0] for threads in (1, 3, 13, 64))
     assert all(np.array_equal(alone, other) for other in others)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_drafts_batches_and_cache_hits_change_no_reply(tiny_folder, variant):
+    model = leadout.Model(folder_of(tiny_folder, variant), threads=1, backend="native")
+    sampling = leadout.Sampling(max_tokens=20, ignore_end_tokens=True)
+    requests = [Request(tuple(TOKENS[:length]), sampling) for length in (20, 50, 31, 60)] * 2
+    expected = list(model.engine().run(requests))
+    engine = eager_engine(model, batch=3, prefix_cache_bytes=10**8)
+    replies = list(engine.run(requests, Scripted(expected, skill=0.8, decoys=1, tap_layers=TAPS)))
+    assert visible(replies) == visible(expected)
+    assert any(reply.cached_tokens for reply in replies)
+
+
+def test_a_recurrent_cache_is_priced_with_the_journal_of_its_widest_pass(tiny_folder):
+    target = load(folder_of(tiny_folder, "qwen3.5"))
+    cache = target.open()
+    target.forward([chain(cache, random_tokens(128))], ())
+    journal = 4 * target._memory.layout.journal_floats * target._caches[cache]._journal_rows
+    held = 128 // target.block_positions * target.block_bytes + target.state_bytes + journal
+    assert 0 <= target.cache_positions(128, 128) - held / target.cache_bytes_per_token < 1
 
 
 def test_a_draft_of_four_rows_meets_five_barriers_in_a_layer(tiny_model):
@@ -281,6 +313,10 @@ def test_a_converted_file_agrees_with_its_folder_and_with_llama_cpp(converted, v
     folder, path = converted[variant]
     own, routed = read(load(path), TOKENS)[0], open_checkpoint(path).architecture.experts
     assert_close(own, read(load(folder), TOKENS)[0], routed=routed, tolerance=0.002)
+    if open_checkpoint(folder).architecture.short_context:
+        short = (read(load(source), TOKENS[:32], short=True)[0] for source in (path, folder))
+        assert_close(*short, routed=routed, tolerance=0.002)
     assert_known_as_before(path, [path], read_any_gguf)
+    assert not open_checkpoint(path).gguf_tables[0].from_ollama
     peer = leadout.Model(path, threads=1, backend="llama.cpp").target
     assert_close(own, read(peer, TOKENS)[0], routed=routed, tolerance=0.1 if variant == "mxfp4" else 0.015)

@@ -53,6 +53,8 @@ def choose_backend(checkpoint: Checkpoint, weights: DType | None) -> str:
     other = LLAMA_CPP if checkpoint.gguf_path else TRANSFORMERS
     if checkpoint.native_refusal:
         return other
+    if any(table.from_ollama for table in checkpoint.gguf_tables):
+        return NATIVE
     if other == LLAMA_CPP and not weights and _suits_llama_cpp(checkpoint) and find_spec("llama_cpp"):
         return other
     only_native_converts = weights is not None and (other == LLAMA_CPP or weights is DType.Q8_0)
@@ -98,10 +100,10 @@ def _require_room(checkpoint: Checkpoint, weights: DType | None) -> None:
         return
     if weights is not DType.Q8_0 and (smaller := checkpoint.tensors.loaded_bytes(DType.Q8_0)) <= room:
         advice = f"with --weights q8_0 it needs {smaller / 1e9:.2f} GB"
-    elif checkpoint.gguf_path:
+    elif checkpoint.gguf_path and not checkpoint.gguf_tables[0].from_ollama:
         advice = "choose a smaller file, or --backend llama.cpp, which runs it as it is stored"
     else:
-        advice = "choose a smaller model, or a GGUF file of this one"
+        advice = "choose a smaller model, or a smaller GGUF file of this one"
     raise ModelError(
         f"{checkpoint.source} needs {needed / 1e9:.2f} GB of memory for its weights, "
         f"and {room / 1e9:.2f} GB can be had; {advice}"

@@ -28,6 +28,7 @@ class NativeTarget:
         self.processor = processor
         self.vocab = architecture.vocab
         self.context = architecture.context
+        self.short_context = architecture.short_context
         self.hidden = architecture.hidden
         self._layers = architecture.layers
         self._embedding = Embedding(processor, architecture, tensors, pack)
@@ -62,9 +63,10 @@ class NativeTarget:
         needed = self._memory.bytes_for(tokens, pass_rows) + tokens * self._mtp_bytes
         return -(-needed // self.cache_bytes_per_token)
 
-    def open(self) -> int:
+    def open(self, *, short: bool = False) -> int:
+        """A `short` cache is for a text within `short_context`."""
         key = next(self._keys)
-        self._caches[key] = KVCache(self._decoder, self._memory)
+        self._caches[key] = KVCache(self._decoder, self._memory, short=short)
         return key
 
     def forward(self, segments: Sequence[Segment], tap_layers: Sequence[int]) -> Pass:

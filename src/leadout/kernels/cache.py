@@ -88,7 +88,7 @@ class CacheMemory:
         layout = self.layout
         sliding = min(positions, layout.window + pass_rows + 2 * BLOCK_POSITIONS)
         values = positions * layout.block_values[_FULL] + sliding * layout.block_values[_SLIDING]
-        journal = 4 * layout.journal_floats * min(positions, _JOURNAL_ROWS)
+        journal = 4 * layout.journal_floats * min(positions, max(pass_rows, _JOURNAL_ROWS))
         return 2 * values // BLOCK_POSITIONS + self.state_bytes + journal
 
 
@@ -97,15 +97,18 @@ class KVCache:
 
     block_positions = BLOCK_POSITIONS
 
-    def __init__(self, decoder: Decoder, memory: CacheMemory, span: int | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, memory: CacheMemory, span: int | None = None, *, short: bool = False
+    ) -> None:
         """Sliding layers free the blocks that no later row can see.
 
         A caller that moves `length` itself gives a `span` instead. So many of the newest slots stay intact.
+        A `short` one takes RoPE's frequencies for short texts.
         """
         self.length = 0
         self._decoder = decoder
         self._memory = memory
-        self._table = CacheTable(decoder)
+        self._table = CacheTable(decoder, short)
         self._blocks: list[Block] = []
         self._ring = None if span is None else span // BLOCK_POSITIONS + 2
         self._released = self._journal_rows = 0

@@ -131,7 +131,7 @@ class _LayerBuilder(Generic[_Weights]):
             head_dim=own.head_dim,
             window=model.windows[self.index],
             scale=model.attention_scale or float(1 / np.sqrt(np.float32(own.head_dim))),
-            rope=_native.Rope(own.rope_frequencies, own.rope_gain),
+            rope=_native.Rope(own.rope_frequencies, own.rope_gain, model.short_rope_frequencies),
             q=self._linear("self_attn.q_proj"),
             gated=Feature.GATED_ATTENTION in model.features,
             k=self._linear("self_attn.k_proj") if own.kv_source is None else None,

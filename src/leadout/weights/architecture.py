@@ -88,6 +88,9 @@ class Architecture(Dimensions):
     first values of a head."""
     rope_gain: float = 1.0
     """Multiplies cosine and sine, as YaRN does."""
+    short_context: int = 0
+    """A text of at most so many tokens takes the next frequencies instead, as with LongRoPE."""
+    short_rope_frequencies: tuple[float, ...] = ()
     local_rope_frequencies: tuple[float, ...] = ()
     """For layers with a window, if theirs differ."""
     unrotated_layers: tuple[int, ...] = ()

@@ -183,7 +183,7 @@ class ModelConfig(_UsualKeys):
         share, features = self.partial_rotary_factor or 1.0, self.family.features
         grows = Feature.GROWING_QUERIES in features and rope.llama_4_scaling_beta
         routed = tuple(filter(self._has_experts, layers))
-        scalar = self.query_pre_attn_scalar
+        scalar, short = self.query_pre_attn_scalar, rope.short_context(context)
         return Architecture(
             family=family_of_folder(self.model_type),
             layers=len(layers),
@@ -200,6 +200,8 @@ class ModelConfig(_UsualKeys):
             windows=windows,
             rope_frequencies=rope.frequencies(global_head_dim or head_dim, share, base, context),
             rope_gain=rope.gain(context),
+            short_context=short,
+            short_rope_frequencies=rope.frequencies(head_dim, share, base, short) if short else (),
             local_rope_frequencies=local.frequencies(head_dim, 1.0, local_base, context)
             if local_base
             else (),

@@ -71,6 +71,8 @@ class GgufTable:
     entries: list[TableEntry]
     alignment: int
     data_start: int
+    from_ollama: bool = False
+    """Whether it was restated from Ollama's dialect, so that llama.cpp would not read the file alike."""
 
     def without_vocabulary(self) -> "GgufTable":
         """Small enough to keep."""

@@ -14,6 +14,7 @@ from leadout.weights.architecture import Architecture, Feature, Mixer
 from leadout.weights.arrangement import MTP, arrange, renamed
 from leadout.weights.config import MAX_LAYERS, ModelConfig
 from leadout.weights.families import FAMILIES, Family
+from leadout.weights.gguf_dialect import restated
 from leadout.weights.gguf_header import GgufTable, native_tensors, read_gguf_table
 from leadout.weights.gguf_tokenizer import read_gguf_tokenizer
 from leadout.weights.settings import Count, Positive, Settings, Size
@@ -71,6 +72,11 @@ _NAMES = {
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
+    # Only in Ollama's files.
+    "attn_out": "self_attn.o_proj",
+    "attn_sinks": "self_attn.sinks",
+    "ssm_dt": "linear_attn.dt_bias",
+    "mlp.experts": "experts",
 }
 _SIZE_KEYS = {
     "embedding_length": "hidden_size",
@@ -194,7 +200,7 @@ def read_gguf(tables: Sequence[GgufTable]) -> tuple[Architecture, Tokenizer, dic
 
 def read_gguf_tables(first: Path) -> list[GgufTable]:
     """One for each part of a model. The first holds the metadata."""
-    table = read_gguf_table(first)
+    table = restated(read_gguf_table(first))
     others = _other_parts(first, _Split.from_values(first, table.metadata).parts)
     return [table, *map(read_gguf_table, others)]
 
@@ -319,6 +325,8 @@ def _layer_kinds(family: Family, extras: _Extras, config: Mapping[str, object]) 
             "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
             "num_key_value_heads": counts[0] if len(counts) == 1 else counts,
         }
+    if "logits_scaling" in family.keys and isinstance(kv_heads, list) and len(set(kv_heads)) == 1:
+        return {"num_key_value_heads": kv_heads[0]}  # Granite 4's plain models are converted as hybrids.
     if family.recurrent is Mixer.DELTA_NET and extras.recurrent:
         kinds = ["linear_attention" if recurs else "full_attention" for recurs in extras.recurrent]
         return {"layer_types": kinds[: extras.layers]}
@@ -362,11 +370,16 @@ def _with_stored_rope(
     if family.long_rope:
         long, short = (tensors.pop(f"rope_factors_{length}.weight", None) for length in ("long", "short"))
         stored = long if model.context > (extras.trained or model.context) else short
-    if not stored:
-        return model
+        if long and short and stored is long:
+            frequencies = _divided(path, model, short)
+            model = replace(model, short_context=extras.trained, short_rope_frequencies=frequencies)
+    return replace(model, rope_frequencies=_divided(path, model, stored)) if stored else model
+
+
+def _divided(path: Path, model: Architecture, stored: StoredTensor) -> tuple[float, ...]:
     pairs = len(model.rope_frequencies)
     if stored.shape != (pairs,) or not np.all((divisors := stored.read().to_float32()) > 0):
         raise ModelError(f"{path}: {stored.label} must hold {pairs} positive numbers")
     # A huge divisor stands for a pair that does not turn.
     frequencies = np.where(divisors < 1e29, np.divide(model.rope_frequencies, divisors), 0)
-    return replace(model, rope_frequencies=tuple(frequencies.tolist()))
+    return tuple(frequencies.tolist())

@@ -53,15 +53,17 @@ class MtpWeights:
             windows=(0,),
             expert_layers=(0,) if model.expert_layers else (),
         )
-        tensors = StoredTensors(arrange(source, layer, _as_a_model(checkpoint)))
+        # Under a folder's names, which Ollama's files keep, the head's norms are stored less one.
+        offset = int(_PROJECTION in checkpoint.tensors)
+        missing = offset if checkpoint.gguf_path else 0
+        tensors = StoredTensors(arrange(source, layer, _as_a_model(checkpoint), norm_offset=missing))
 
         def read(name: str, *shape: int) -> WeightBuffer:
             if name not in tensors or (tensor := tensors[name]).shape != shape:
                 raise ModelError(f"{source} has no {name} of shape {shape}")
             return tensor
 
-        # A folder stores norms less one. These two are not named as the others, which have it back already.
-        offset = 0 if checkpoint.gguf_path else 1
+        # These two are not named as the others, which have it back already.
         norms = (read(name, model.hidden).to_float32() + offset for name in (_EMBEDDING_NORM, _HIDDEN_NORM))
         return cls(layer, tensors, read(_PROJECTION, model.hidden, 2 * model.hidden), *norms)
 

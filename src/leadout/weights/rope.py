@@ -51,6 +51,11 @@ class Rope(Settings):
     def is_long(self) -> bool:
         return self.rope_type in ("longrope", "su")
 
+    def short_context(self, context: int) -> int:
+        """The longest text that takes other frequencies than one which fills the context, or 0."""
+        trained = self.original_max_position_embeddings or context
+        return trained if self.is_long and trained < context else 0
+
     def frequencies(self, head_dim: int, share: float, base: float, context: int) -> tuple[float, ...]:
         """Radians per position. `share` of a head turns. It, `base` and `context` yield to its own keys."""
         share, base = self.partial_rotary_factor or share, self.rope_theta or base
@@ -70,7 +75,6 @@ class Rope(Settings):
             case "proportional":
                 plain[turning:], slowed = 0, 1.0
             case "longrope" | "su":
-                # Keys are cached, so one set must serve the whole context, as in llama.cpp.
                 divisors = self.long_factor if context > trained else self.short_factor
                 if len(divisors) != turning:
                     raise ValueError(f"longrope needs {turning} factors")
