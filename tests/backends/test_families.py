@@ -95,6 +95,18 @@ def test_a_short_text_takes_the_short_factors_as_in_transformers(tiny_folder):
     assert relative_errors(read(target, tokens, short=True)[0], reference(folder, tokens)[0]).max() < 0.002
 
 
+@pytest.mark.usefixtures("half_cache")
+def test_a_reply_that_outgrows_the_short_factors_goes_on_as_in_transformers(tiny_folder):
+    folder, sampling = (
+        folder_of(tiny_folder, "phi4-mini"),
+        leadout.Sampling(max_tokens=8, ignore_end_tokens=True),
+    )
+    [reply] = leadout.Model(folder, threads=1).engine().run([Request(tuple(TOKENS[:29]), sampling)])
+    for count, token in enumerate(reply.tokens):
+        logits = reference(folder, [*TOKENS[:29], *reply.token_ids[:count]])[0][-1]
+        assert token.logprob == pytest.approx(logits[token.id] - np.logaddexp.reduce(logits), abs=0.005)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_absent_keys_mean_what_they_mean_to_transformers(tiny_folder, tmp_path, variant):
     """Leaves out each key that has transformers' default."""

@@ -111,7 +111,7 @@ def _options(
 
 
 def main() -> None:
-    # Imports and a vocabulary make a million objects that stay. At its usual 700, the collector dwells on them.
+    # Imports and a vocabulary make a million objects that stay, and the collector would keep scanning them.
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A reply can hold what the locale cannot spell.

@@ -19,6 +19,7 @@ from leadout.decoding.protocols import (
     Segment,
     Target,
     Tree,
+    open_cache,
     select_taps,
 )
 from leadout.decoding.requests import Completion, Request
@@ -221,6 +222,9 @@ class Engine:
 
     def _schedule(self) -> tuple[dict[RequestState, int], list[RequestState]]:
         """The rows of each prompt to prefill, and the requests to decode."""
+        for sequence in [one for one in self._running if one.length > one.longest]:
+            self._close_cache(sequence)  # It is read again, as after a preemption.
+            self._replan = True
         limit = self._kv_positions
         if self._replan or (
             limit is not None and sum(positions_of(one, self._sized) for one in self._running) > limit
@@ -246,10 +250,12 @@ class Engine:
         self._running, self._replan = chosen, False
 
     def _admit(self, sequence: RequestState) -> None:
-        cache = sequence.cache = self._target.open()
+        cache, sequence.longest = open_cache(self._target, sequence.length)
+        sequence.cache = cache
         self._running.append(sequence)
         if self._prefixes:
-            tenant, layers = sequence.request.tenant, sequence.tap_layers
+            # Caches of different kinds share no blocks.
+            tenant, layers = f"{sequence.longest} {sequence.request.tenant}", sequence.tap_layers
             sequence.prefix = Prefix(self._prefixes, tenant, sequence.text(), cache, layers)
         if not sequence.begun:
             sequence.start(cache)

@@ -68,6 +68,24 @@ class Target(Protocol):
     def close(self, cache: int) -> None: ...
 
 
+@runtime_checkable
+class ShortTexts(Protocol):
+    """What a target adds if it reads a short text in another way, as with LongRoPE."""
+
+    @property
+    def short_context(self) -> int:
+        """The longest such text."""
+
+    def open(self, *, short: bool = False) -> int: ...
+
+
+def open_cache(target: Target, length: int) -> tuple[int, int]:
+    """A cache for a text of this length, and the longest text that it can take."""
+    if isinstance(target, ShortTexts) and length <= target.short_context:
+        return target.open(short=True), target.short_context
+    return target.open(), target.context
+
+
 class DraftToken(NamedTuple):
     """A node of a draft tree."""
 

@@ -109,6 +109,8 @@ class RequestState:
         self.on_tokens: OnTokens | None = None
         self.urgent = False
         self.cache = NO_CACHE
+        self.longest = context
+        """The length of text that its present cache can take."""
         self.key = NO_CACHE
         """What the drafter knows it by: its first cache, since a preemption gives it another."""
         self.prefix: Prefix | None = None
@@ -153,7 +155,11 @@ class RequestState:
     @property
     def room(self) -> int:
         """How deep a draft can still be of use."""
-        return self._limit - len(self.tokens) - 1
+        return min(self._limit - len(self.tokens) - 1, self.longest - self.length)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_token_ids) + len(self.tokens)
 
     def text(self) -> Sequence[int]:
         prompt = self.request.prompt_token_ids

@@ -10,7 +10,7 @@ import numpy as np
 from leadout import kernels
 from leadout.captures import CaptureWriter
 from leadout.captures.files import sha256
-from leadout.decoding.protocols import ROOT, Floats, Segment, Target
+from leadout.decoding.protocols import ROOT, Floats, Segment, Target, open_cache
 from leadout.decoding.requests import Completion, FinishReason, Request, Sampling, Token
 from leadout.errors import PromptError
 from leadout.model import Model
@@ -135,7 +135,7 @@ def _prefill(target: Target, exchange: _LoggedTurn, writer: CaptureWriter) -> No
     request, reply = exchange.request, exchange.reply
     prompt = request.prompt_token_ids
     inputs, scored = prompt + reply[:-1], list[Token]()
-    cache = target.open()
+    cache, _ = open_cache(target, len(inputs))
     try:
         for first in range(0, len(inputs), _ROWS_PER_PASS):
             piece = inputs[first : first + _ROWS_PER_PASS]
