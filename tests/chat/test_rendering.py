@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from dataclasses import asdict, replace
 
@@ -62,8 +63,8 @@ def test_a_budget_ends_the_thinking_at_the_same_token_with_any_drafter(model_wit
     [reply] = model.engine().run([one.request])
     said, reader = one.message(reply), one.reader()
     reader.read(reply.text, reply)
-    assert len(said.reasoning) == 7 and set(said.reasoning) <= set("xy")
-    assert reader.reasoning_tokens == 7 + len(tokenizer.encode(tags.closing))
+    assert re.fullmatch(r"[xy]{7}\.", said.reasoning)
+    assert reader.reasoning_tokens == 7 + len(tokenizer.encode(f".\n{tags.closing}"))
     assert json.loads(said.content) in ("lead", "sprint") if answer else set(said.content) == set("xy")
     drafted = eager_engine(model).run([one.request], Scripted([reply], skill=0.8, vocab=336))
     assert visible(drafted) == visible([reply])

@@ -13,7 +13,7 @@ from leadout.constraints.grammar import Grammar, grammar_tokenizer, tokens_of
 from leadout.constraints.lark import ReplyGrammar
 from leadout.constraints.parser import ReplyParser
 from leadout.constraints.schemas import enforceable
-from leadout.constraints.thinking import ThinkingBudget, Unconstrained
+from leadout.constraints.thinking import SENTENCE_END, ThinkingBudget, Unconstrained
 from leadout.constraints.trial import require_compilable
 from leadout.decoding.requests import Constraint
 from leadout.errors import OptionError
@@ -103,8 +103,10 @@ class Constraints:
             return ReplyRules(None, syntax)
         syntax = replace(syntax, hidden=tuple(self._spellings(constraint.markers).values()))
         if reasoning and budget is not None:
-            closing = tuple(tokens_of(self._tokenizer, reasoning.closing))
-            constraint = ThinkingBudget(constraint, syntax, budget, closing, self._tokenizer.token_bytes)
+            end, closing = (
+                tuple(tokens_of(self._tokenizer, text)) for text in (SENTENCE_END, reasoning.closing)
+            )
+            constraint = ThinkingBudget(constraint, syntax, budget, end, closing, self._tokenizer.token_bytes)
         return ReplyRules(constraint, syntax)
 
     def _constraint(

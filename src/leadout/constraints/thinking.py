@@ -10,6 +10,9 @@ from leadout.constraints.formats import ReplySyntax
 from leadout.constraints.parser import ReplyParser
 from leadout.decoding.requests import Constraint, Mask, Matcher
 
+SENTENCE_END = ".\n"
+"""Comes before a forced closing. In mid-sentence, a model takes the closing for noise and thinks on."""
+
 
 @dataclass(frozen=True)
 class Unconstrained:
@@ -36,6 +39,7 @@ class ThinkingBudget:
     inner: Constraint
     syntax: ReplySyntax
     tokens: int
+    sentence_end: tuple[int, ...]
     closing: tuple[int, ...]
     spell: Callable[[int], bytes]
 
@@ -56,6 +60,8 @@ class _BudgetMatcher:
         self._parser = ReplyParser(budget.syntax)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._spent = 0
+        self._sentence_end = budget.sentence_end
+        """What is still to be written of it."""
         self._closed = 0
         """How many tokens of the closing the reply ends with."""
 
@@ -68,6 +74,8 @@ class _BudgetMatcher:
 
     def take(self, token: int) -> None:
         self._inner.take(token)
+        if self._forced():
+            self._sentence_end = self._sentence_end[1:]
         if self._parser.thinking:
             self._spent += 1
             closing = self._budget.closing
@@ -86,4 +94,5 @@ class _BudgetMatcher:
         within_character = self._utf8.getstate()[0]
         if not self._parser.thinking or self._spent < self._budget.tokens or within_character:
             return ()
-        return self._budget.closing[self._closed :]
+        closing = self._budget.closing
+        return closing[self._closed :] if self._closed else self._sentence_end + closing
