@@ -22,6 +22,7 @@ class MadeSequence:
     gen_start: int = PROMPT
     first_row: int = 0
     temperature: float = 0.0
+    synthetic: bool = False
 
     def taps(self):
         return self.rows[self.first_row :].copy()

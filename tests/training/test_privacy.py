@@ -9,10 +9,11 @@ import leadout
 from leadout.bundles import read_bundle, write_bundle
 from leadout.drafters.dspark_weights import DSparkWeights
 from leadout.drafters.history import HISTORY_FILE, pack_counts, stored_counts
-from leadout.drafters.recurrence import recurring_ngrams
+from leadout.drafters.recurrence import PHRASE, recurring_ngrams
 from leadout.drafters.tensor_file import pack_tensors
 from leadout.pipeline.train import TrainingPlan, train_bundle
 from leadout.server.releases.trainer import _inherited
+from leadout.training.batches import RecurringPhrases
 
 RING = np.arange(100, 140)
 SECRETS = {
@@ -81,6 +82,14 @@ def test_the_drafts_do_not_give_a_secret_back(bundle, tiny_model, sequence_of, p
     for index, secret in enumerate(SECRETS.values()):
         asked = sequence_of(chat(50 + index, CUE + 20 * index, secret))
         assert guessed(drafter(), asked, len(secret)) <= (0, len(secret) // 2)[index]
+
+
+def test_a_synthetic_reply_is_learnt_whole_and_lets_no_secret_through(sequence_of):
+    first, second, told = (sequence_of(chat(50 + number, SECRETS["rare tokens"])) for number in range(3))
+    assert RecurringPhrases([first, second, told], PHRASE).mask(told)[PHRASE:, 0].all()
+    first.synthetic = second.synthetic = True
+    recurring = RecurringPhrases([first, second, told], PHRASE)
+    assert recurring.mask(first).all() and not recurring.mask(told).any()
 
 
 def test_a_warm_start_keeps_counts_and_leaves_whole_replies_behind(bundle, train, checkpoint, tmp_path):

@@ -158,6 +158,8 @@ class Transcript(_Versioned):
     temperature: float = Field(ge=0)
     source_docs: tuple[str, ...] = ()
     origin: str = ""
+    synthetic: bool = False
+    """Leadout made the prompt up, so nothing in the sequence is private."""
 
     @property
     def prompt_sha256(self) -> str:

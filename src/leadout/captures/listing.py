@@ -1,6 +1,6 @@
 """What a capture offers to assembly: a few numbers for each sequence, and a way to load it."""
 
-from collections.abc import Callable, Container, Sequence, Set
+from collections.abc import Callable, Container, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -55,6 +55,7 @@ def load_stored(load: Callable[[], StoredSequence]) -> VerifiedSequence:
         origin=transcript.origin,
         top20_source=stored.top20_source,
         writer_sha256=stored.writer_sha256,
+        synthetic=transcript.synthetic,
     )
     return VerifiedSequence(
         item,
@@ -110,6 +111,15 @@ def tokens_by_part(root: Path, after: int = -1) -> dict[int, int]:
         }
 
 
+def served_texts(root: Path) -> Iterator[tuple[NDArray[np.int32], int]]:
+    """Each sealed sequence that is not synthetic, and where its reply starts."""
+    with examining(f"cannot read the capture {root}"), holding_parts(root):
+        for folder in sealed_parts(root).values():
+            for name, receipt in read_part(folder).sequences.items():
+                if not (one := read_transcript(folder / name, receipt)).synthetic:
+                    yield np.array(one.prompt_ids + one.gen_ids, np.int32), len(one.prompt_ids)
+
+
 def list_series(root: Path, series: Series, wanted: Container[int] | None = None) -> Listing:
     listing = Listing(series)
     stored: set[str] = set()
@@ -130,9 +140,10 @@ def list_series(root: Path, series: Series, wanted: Container[int] | None = None
                     listing.too_short += 1
                     continue
                 transcript = read_transcript(folder / name, receipt)
+            split = "train" if transcript.synthetic else None  # Only real traffic can judge a drafter.
             listing.entries.append(
                 ListedSequence(
-                    label, load, receipt.taps_bytes, transcript.prompt_sha256, transcript.source_docs
+                    label, load, receipt.taps_bytes, transcript.prompt_sha256, transcript.source_docs, split
                 )
             )
     return listing
@@ -141,7 +152,9 @@ def list_series(root: Path, series: Series, wanted: Container[int] | None = None
 def assign_splits(entries: Sequence[ListedSequence], dev_fraction: float) -> dict[str, list[ListedSequence]]:
     """No prompt or source document lands in two splits."""
     groups = _groups(entries)
-    dev = dev_prompts(set(groups), dev_fraction)
+    dev = dev_prompts(
+        {group for one, group in zip(entries, groups, strict=True) if not one.split}, dev_fraction
+    )
     splits: dict[str, list[ListedSequence]] = {"train": [], "dev": []}
     first_of_group: dict[str, ListedSequence] = {}
     for entry, group in zip(entries, groups, strict=True):

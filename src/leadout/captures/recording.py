@@ -28,6 +28,7 @@ class RowSegment(NamedTuple):
 class Provenance(NamedTuple):
     origin: str = ""
     source_docs: tuple[str, ...] = ()
+    synthetic: bool = False
 
 
 class Recording:
@@ -85,6 +86,7 @@ class Recording:
             source_docs=provenance.source_docs,
             # File names need not be valid Unicode, and JSON must be.
             origin=provenance.origin.encode(errors="replace").decode(),
+            synthetic=provenance.synthetic,
         )
         check_tokens(self._header, transcript, self._ids)
         top20 = top20_arrays(completion.tokens)

@@ -58,6 +58,7 @@ class SequenceItem(CaptureRecord):
     origin: str = ""
     top20_source: str | None = None
     writer_sha256: Sha256 | None = None
+    synthetic: bool = False
 
 
 class Sidecar(_ShardRecord):
@@ -101,6 +102,7 @@ class _Place(NamedTuple):
     name: str
     temperature: float
     taps_source: TapsSource
+    synthetic: bool
     tok_off: int
     length: int
     gen_start: int
@@ -124,6 +126,8 @@ class CapturedSequence:
     """[L - gen_start, 20]. Row j describes position gen_start + j."""
     top_logprobs: Floats
     _place: _Place = field(repr=False)
+    synthetic: bool = False
+    """Leadout made the prompt up, so nothing in it is private."""
 
     def taps(self) -> Floats:
         """[L - first_row, tap layers, hidden], read afresh. Row i had token first_row + i as input."""
@@ -160,6 +164,7 @@ class _StoredSplit(Sequence[CapturedSequence]):
                 top_ids=shard.get_slice("top_ids")[span],
                 top_logprobs=shard.get_slice("top_lp")[span],
                 _place=place,
+                synthetic=place.synthetic,
             )
 
 
@@ -229,7 +234,7 @@ def _places(root: Path, shard: ShardFile, row_format: RowFormat) -> list[_Place]
     if index.shape != (len(sidecar.sequences), 8) or taps_shape != [shard.n_rows, row_format.row_bytes]:
         raise CaptureError(f"{shard.file} does not have the shapes that {MANIFEST} describes")
     return [
-        _Place(file, row_format, item.seq_id, item.temperature, item.taps_source, *numbers)
+        _Place(file, row_format, item.seq_id, item.temperature, item.taps_source, item.synthetic, *numbers)
         for item, numbers in zip(sidecar.sequences, index.tolist(), strict=True)
     ]
 

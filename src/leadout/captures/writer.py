@@ -250,9 +250,14 @@ class CaptureWriter:
         """What stopped the capture, such as a full disk. `seal` and `close` raise it."""
         return self._disk.failure
 
-    def attribute(self, name: str, *, origin: str = "", source_docs: Sequence[str] = ()) -> None:
-        """Say where a sequence comes from, before it ends. Those that share a document share a split."""
-        self._provenances[name] = Provenance(origin, tuple(source_docs))
+    def attribute(
+        self, name: str, *, origin: str = "", source_docs: Sequence[str] = (), synthetic: bool = False
+    ) -> None:
+        """Say where a sequence comes from, before it ends. Those that share a document share a split.
+
+        A drafter may learn a `synthetic` one by heart, so its prompt must hold nothing private.
+        """
+        self._provenances[name] = Provenance(origin, tuple(source_docs), synthetic)
 
     def suspend(self, name: str) -> None:
         """Keep this sequence open if its request is cancelled, for a new request of that name to continue.

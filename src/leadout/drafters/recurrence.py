@@ -15,6 +15,8 @@ MIN_PROMPTS = 3
 """Under how many different prompts something must occur. The turns of a conversation count as one."""
 NGRAM_LENGTHS = (2, 3, 4, 5, 7, 10)
 """A context of each length in csrc/drafting/ngrams.h, and its follower."""
+PHRASE = 4
+"""A network learns a token where the phrase of this length that it ends recurs. Any two or three digits do."""
 LEAD = 4
 """How much of a prompt's end is context for its reply. In a chat this is the template."""
 
@@ -91,6 +93,18 @@ def recurring_ngrams(texts: Iterable[tuple[Tokens, int]]) -> dict[int, NgramCoun
             ngrams[places[kept]], counts[kept].astype(np.int32), totals[kept].astype(np.int32)
         )
     return found
+
+
+def recurring_share(texts: Iterable[tuple[Tokens, int]]) -> float:
+    """How many of the replies' tokens end a phrase that recurs."""
+    prompts, phrases = [], []
+    for text, reply_start in texts:
+        prompts.append(text[:reply_start])
+        phrases.append(hash_rows(sliding_window_view(np.pad(text, (PHRASE - 1, 0)), PHRASE)[reply_start:]))
+    hashes = np.concatenate([np.empty(0, np.uint64), *phrases])
+    conversations = np.repeat(conversation_ids(prompts), [len(part) for part in phrases])
+    places, counts = count_conversations(hashes, conversations)
+    return np.isin(hashes, hashes[places[counts >= MIN_PROMPTS]]).sum().item() / max(len(hashes), 1)
 
 
 def merged(earlier: Mapping[int, NgramCounts], later: Mapping[int, NgramCounts]) -> dict[int, NgramCounts]:

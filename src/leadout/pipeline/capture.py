@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from leadout.captures import CaptureWriter, TapDtype
 from leadout.captures.files import sha256
@@ -22,6 +22,7 @@ from leadout.cluster.engine_actor import Recipe
 from leadout.decoding.requests import Completion, Request, Sampling
 from leadout.errors import OptionError
 from leadout.model import Model
+from leadout.pipeline import synthetic
 from leadout.pipeline.replay import replay_conversations
 from leadout.pipeline.requests import GREEDY, PromptRequest, Prompts, as_prompts, as_seconds, usable_requests
 from leadout.progress import OnProgress, Progress, silent
@@ -89,6 +90,10 @@ class CapturePlan:
     """How often to answer each request. The repeats end once the disk cap evicts a reply."""
     cluster: Cluster | None = None
     """Whose workers answer, in place of this process."""
+    traffic_seconds: float = math.inf
+    """After so long, traffic that is too varied gives way to synthetic prompts."""
+    synthetic: int = 0
+    """The most of those."""
 
 
 class CaptureEngine(Protocol):
@@ -146,29 +151,31 @@ def capture_requests(
     context, full = model.target.context, False
     sizes = [(len(request.prompt_token_ids), request.sampling.max_tokens) for request in requests]
     lengths = [(prompt, min(reply, context - prompt)) for prompt, reply in sizes] * passes
-    documents = _shared_documents(requests)
+    made_up = [(synthetic.PROMPT_TOKENS, synthetic.MAX_TOKENS)] * plan.synthetic
     with (
         _engines(model, destination, lengths, plan.cluster, on_progress) as engines_for,
-        destination.open(model, "decode_capture", lengths, on_progress) as writer,
+        destination.open(model, "decode_capture", lengths + made_up, on_progress) as writer,
     ):
         engines, began = engines_for(writer), time.monotonic()
         stored = writer.finished | writer.deleted
-        repeated = _repeated(requests, passes, enough=lambda: writer.evicted > 0)
-        upcoming = ((index, request) for index, request in repeated if request.name not in stored)
+        schedule = _Schedule(model, requests, plan, writer, destination.out)
+        upcoming = (one for one in schedule if one.request.name not in stored)
         sequences, tokens = len(writer.finished), writer.tokens
         # However short the time, two replies are needed: one to train on, and one to check that by.
         while not writer.failure and ((elapsed := time.monotonic() - began) < seconds or sequences < 2):
             while engines.has_room and not full and (following := next(upcoming, None)):
                 if full := destination.is_full(writer):
                     break
-                index, request = following
-                writer.attribute(request.name, origin=requests[index].name, source_docs=documents[index])
-                engines.submit(request, requests[index].prompt)
+                request, prompt, documents, is_synthetic = following
+                writer.attribute(
+                    request.name, origin=prompt.origin, source_docs=documents, synthetic=is_synthetic
+                )
+                engines.submit(request, prompt)
             if not engines.pending:
                 break
             for completion in engines.step():
                 sequences, tokens = sequences + 1, tokens + len(completion.tokens)
-            done = max(sequences / (passes * len(requests)), min(1.0, elapsed / max(seconds, 1e-9)))
+            done = min(1.0, max(sequences / schedule.total, elapsed / max(seconds, 1e-9)))
             on_progress(Progress("capture", done, f"{sequences:,} replies, {tokens:,} tokens"))
         engines.cancel_all()
     on_progress(Progress("capture", 1.0, f"{len(writer.finished):,} replies, {writer.tokens:,} tokens"))
@@ -194,21 +201,65 @@ def _engines(
     return spread(cluster, recipe, model.processor.threads, on_progress)
 
 
-def _repeated(
-    requests: Sequence[PromptRequest], passes: int, enough: Callable[[], bool]
-) -> Iterator[tuple[int, Request]]:
-    """Each after its index. Later passes are sampled, since the same reply again would teach nothing."""
-    for turn in range(passes):
-        for index, request in enumerate(requests):
-            sampling = request.sampling
-            if turn:
-                if enough():
-                    return
-                temperature = sampling.temperature or _REPEAT_TEMPERATURE
-                sampling = replace(sampling, temperature=temperature, seed=turn * len(requests) + index)
-            # With the checksum, resuming on other prompts does not mistake them for those it has.
-            name = f"p{index:06}-{turn}-{zlib.crc32(request.identity):08x}"
-            yield index, Request(request.prompt_token_ids, sampling, name, constraint=request.constraint)
+class _Upcoming(NamedTuple):
+    request: Request
+    prompt: Prompt
+    documents: tuple[str, ...] = ()
+    synthetic: bool = False
+
+
+class _Schedule:
+    """What to answer next. Names are the same in every run, so that one can resume another."""
+
+    def __init__(
+        self,
+        model: Model,
+        requests: Sequence[PromptRequest],
+        plan: CapturePlan,
+        writer: CaptureWriter,
+        out: Path,
+    ) -> None:
+        self._model, self._requests, self._plan, self._writer, self._out = model, requests, plan, writer, out
+        self._judged_at = time.monotonic() + plan.traffic_seconds
+        self.total = plan.passes * len(requests)
+
+    def __iter__(self) -> Iterator[_Upcoming]:
+        traffic = self._traffic()
+        for upcoming in traffic:
+            yield upcoming
+            if time.monotonic() > self._judged_at and self._writer.tokens >= synthetic.JUDGED_TOKENS:
+                break
+        if self._plan.synthetic and self._is_varied():
+            self.total += self._plan.synthetic
+            yield from self._synthetic()
+        yield from traffic
+
+    def _is_varied(self) -> bool:
+        self._writer.seal()
+        return synthetic.is_varied(self._out)
+
+    def _traffic(self) -> Iterator[_Upcoming]:
+        """Later passes are sampled, since the same reply again would teach nothing."""
+        documents = _shared_documents(self._requests)
+        for turn in range(self._plan.passes):
+            for index, request in enumerate(self._requests):
+                sampling = request.sampling
+                if turn:
+                    if self._writer.evicted:
+                        return
+                    temperature = sampling.temperature or _REPEAT_TEMPERATURE
+                    sampling = replace(sampling, temperature=temperature, seed=turn * len(documents) + index)
+                # With the checksum, resuming on other prompts does not mistake them for those it has.
+                name = f"p{index:06}-{turn}-{zlib.crc32(request.identity):08x}"
+                named = Request(request.prompt_token_ids, sampling, name, constraint=request.constraint)
+                yield _Upcoming(named, request.prompt, documents[index])
+
+    def _synthetic(self) -> Iterator[_Upcoming]:
+        for index, request in enumerate(synthetic.synthetic_requests(self._model, self._plan.synthetic)):
+            if self._writer.evicted:
+                return
+            named = Request(request.prompt_token_ids, request.sampling, f"s{index:06}")
+            yield _Upcoming(named, request.prompt, synthetic=True)
 
 
 def _shared_documents(requests: Sequence[PromptRequest]) -> list[tuple[str, ...]]:

@@ -45,6 +45,8 @@ from leadout.training.checkpoints import CurvePoint
 from leadout.training.destination import Captured, Destination
 
 _CAPTURE_SHARE = 0.65
+_TRAFFIC_SHARE = 0.35
+"""Of the capture. By then it shows whether the traffic recurs."""
 _MAX_PASSES = 8
 _PROMPTS_A_MINUTE = 500
 _CHARACTERS_A_MINUTE = 1_000_000
@@ -92,7 +94,11 @@ def learn(
     split, whole = hold_out(requests), as_seconds(minutes)
     with open_workspace(Path(out), Inputs.of(model, requests)) as workspace:
         seconds = max(whole - sample.seconds - (time.monotonic() - began), whole / 2)
-        capturing = CapturePlan(_CAPTURE_SHARE * seconds, _MAX_PASSES, cluster)
+        answering, synthetic = (
+            _CAPTURE_SHARE * seconds,
+            math.ceil(_PROMPTS_A_MINUTE * minutes * (workers or 1)),
+        )
+        capturing = CapturePlan(answering, _MAX_PASSES, cluster, _TRAFFIC_SHARE * answering, synthetic)
         captured = _capture(model, split.training, workspace, capturing, on_progress)
         left = max(seconds - workspace.record.capture_seconds, (1 - _CAPTURE_SHARE) * seconds)
         plan = TrainingPlan(left, model.processor.threads, cluster, state_path=workspace.trainer_state)
@@ -221,7 +227,8 @@ def _capture(
             workspace.save()
         on_progress(progress)
 
-    rest = replace(plan, seconds=plan.seconds - record.capture_seconds)
+    spent = record.capture_seconds
+    rest = replace(plan, seconds=plan.seconds - spent, traffic_seconds=plan.traffic_seconds - spent)
     destination = Destination(workspace.capture, resume=True)
     record.captured = capture_requests(model, requests, destination, rest, note_time)
     record.capture_seconds = time.monotonic() - origin

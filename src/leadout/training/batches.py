@@ -16,8 +16,6 @@ from leadout.drafters.recurrence import MIN_PROMPTS, Hashes, conversation_ids, c
 from leadout.errors import TrainingError
 from leadout.weights.checkpoint import Checkpoint
 
-PHRASE = 4
-"""A token is learnt where the phrase of this length that it ends recurs. Any two or three digits recur."""
 _LIKELY = np.log(0.02)
 
 
@@ -30,7 +28,7 @@ class RecurringPhrases:
     def __init__(self, sequences: Sequence[CapturedSequence], length: int) -> None:
         self._length = length
         prompts, phrases = [], []
-        for sequence in sequences:
+        for sequence in (one for one in sequences if not one.synthetic):
             prompts.append(sequence.tokens[: sequence.gen_start])
             phrases.append(self._phrases(sequence)[sequence.top_logprobs > _LIKELY])
         hashes = np.concatenate([np.empty(0, np.uint64), *phrases])
@@ -40,7 +38,9 @@ class RecurringPhrases:
         self._recurring = np.append(hashes[places[counts >= MIN_PROMPTS]], ~np.uint64(0))
 
     def mask(self, sequence: CapturedSequence) -> NDArray[np.bool_]:
-        """Which of its `top_ids` end such a phrase."""
+        """Which of its `top_ids` may be learnt: those that end such a phrase, or all if nothing is private."""
+        if sequence.synthetic:
+            return np.ones(sequence.top_ids.shape, np.bool_)
         phrases = self._phrases(sequence)
         found: NDArray[np.bool_] = self._recurring[np.searchsorted(self._recurring, phrases)] == phrases
         return found

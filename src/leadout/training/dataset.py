@@ -9,8 +9,9 @@ from torch import Tensor
 
 from leadout.captures import CapturedSequence, ShardSet
 from leadout.drafters.dspark_weights import DSparkWeights
+from leadout.drafters.recurrence import PHRASE
 from leadout.errors import TrainingError
-from leadout.training.batches import PHRASE, Batcher, DataSampler, RecurringPhrases
+from leadout.training.batches import Batcher, DataSampler, RecurringPhrases
 from leadout.training.objective import LOWEST_TEMPERATURE
 from leadout.weights.checkpoint import Checkpoint
 
