@@ -22,8 +22,9 @@ from leadout.drafters.backbone import NewBackbone
 from leadout.drafters.dspark import DSpark
 from leadout.drafters.dspark_weights import DSparkConfig, DSparkWeights
 from leadout.drafters.history import HISTORY_FILE, History
-from leadout.drafters.mixture import Mixture
+from leadout.drafters.mixture import Mixture, Network
 from leadout.drafters.mtp import MtpHead
+from leadout.drafters.recurrent import RECURRENT_FILE, RecurrentNetwork, RecurrentWeights
 from leadout.drafters.scorer import SCORER_FILE, Scorer
 from leadout.errors import ModelError, OptionError
 from leadout.kernels import open_backend
@@ -44,7 +45,7 @@ class DrafterParts(NamedTuple):
     """Drafters can share networks and a scorer, which never change, or a worker. A history learns."""
 
     new_history: Callable[[], History] = History
-    network: DSpark | None = None
+    network: Network | None = None
     scorer: Scorer | None = None
     remote: Client | None = None
     uses_history: bool = True
@@ -55,7 +56,7 @@ class DrafterParts(NamedTuple):
         """The network's, wherever it runs. Empty if there is none, or nothing is known of it yet."""
         if self.remote:
             return self.remote.shape.tap_layers if self.remote.shape else ()
-        return self.network.config.tap_layers if self.network else ()
+        return self.network.tap_layers if self.network else ()
 
     def build(self, history: History) -> Mixture:
         if self.remote:
@@ -192,7 +193,7 @@ class Model:
         """By default, those that the bundle's manifest says to draft with."""
         bundle.require_fit(self.checkpoint.fit)
         parts = parts or bundle.manifest.parts
-        network = None if parts == "history" else self.network(DSparkWeights.from_files(bundle.files))
+        network = None if parts == "history" else self._network_of(bundle)
         if parts == "network":
             return DrafterParts(network=network, uses_history=False)
         return DrafterParts(self._history_of(bundle), network, _scorer_of(bundle), mtp=self._mtp)
@@ -238,6 +239,15 @@ class Model:
             parts = DrafterParts(self._history_of(bundle))
         expected = Expectation.of(bundle, address.digest)
         return parts._replace(remote=Client(address, expected, fit, self.target.context))
+
+    def _network_of(self, bundle: Bundle) -> Network:
+        """Training keeps a recurrent network only if it drafts better than the DSpark one."""
+        if RECURRENT_FILE not in bundle.files:
+            return self.network(DSparkWeights.from_files(bundle.files))
+        config = DSparkConfig.from_files(bundle.files)
+        config.require_fit(self.checkpoint.fit)
+        weights = RecurrentWeights.from_bytes(bundle.files[RECURRENT_FILE], config)
+        return RecurrentNetwork(weights, config, self.processor, self.target.embed)
 
     def _history_of(self, bundle: Bundle) -> Callable[[], History]:
         stored = bundle.files.get(HISTORY_FILE)

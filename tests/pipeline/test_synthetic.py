@@ -13,7 +13,7 @@ from leadout.training.destination import Destination
 PROMPTS = [f"Who leads stage {number}, {word}?" for number, word in enumerate("abcdefgh")]
 VARIED = leadout.Sampling(max_tokens=12, temperature=5.0, ignore_end_tokens=True)
 ALIKE = replace(VARIED, temperature=0.0, logit_bias={100: 100.0})
-PLAN = CapturePlan(passes=2, synthetic=6)
+PLAN = CapturePlan(passes=5, synthetic=6)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def capture(model, folder, sampling, plan=PLAN):
 
 @pytest.mark.usefixtures("with_words")
 def test_varied_traffic_is_followed_by_prompts_that_hold_none_of_it(model, tmp_path):
-    assert capture(model, tmp_path, VARIED).sequences == 2 * len(PROMPTS) + 6
+    assert capture(model, tmp_path, VARIED).sequences == 5 * len(PROMPTS) + 6
     shards = leadout.assemble(tmp_path / "capture", tmp_path / "shards", dev_fraction=0.9)
     assert shards.split("dev") and not any(one.synthetic for one in shards.split("dev"))
     assert sum(one.synthetic for one in shards.split("train")) == 6
@@ -48,7 +48,7 @@ def test_varied_traffic_is_followed_by_prompts_that_hold_none_of_it(model, tmp_p
 
 @pytest.mark.usefixtures("with_words")
 def test_traffic_that_recurs_keeps_all_the_time(model, tmp_path):
-    assert capture(model, tmp_path, ALIKE).sequences == 2 * len(PROMPTS)
+    assert capture(model, tmp_path, ALIKE).sequences == 5 * len(PROMPTS)
 
 
 @pytest.mark.usefixtures("with_words")

@@ -27,7 +27,8 @@ def untrained(tiny_model, checkpoint, counting):
 def test_it_learns_to_trust_the_source_that_is_right(untrained, sequence_of):
     history = History(4096)
     sequences = [sequence_of(repeating(seed)) for seed in range(12)]
-    scorer = Scorer.from_bytes(fit_scorer(sequences, history, untrained, seconds=np.inf).to_bytes())
+    fitted = fit_scorer([(one, one.taps()) for one in sequences], history, untrained, seconds=np.inf)
+    scorer = Scorer.from_bytes(fitted.scorer.to_bytes())
 
     unseen = sequence_of(repeating(99))
     drafter = Mixture(history, untrained, scorer)
@@ -51,7 +52,8 @@ def test_the_pointer_learns_to_copy_tokens_that_it_never_saw(tiny_model, checkpo
 
 
 def test_too_few_examples_fit_nothing(untrained, sequence_of):
-    assert fit_scorer([sequence_of(repeating(0))], History(4096), untrained, seconds=np.inf) is None
+    one = sequence_of(repeating(0))
+    assert fit_scorer([(one, one.taps())], History(4096), untrained, seconds=np.inf) is None
 
 
 def test_a_scorer_for_other_features_is_refused():

@@ -122,7 +122,7 @@ def _listener() -> Iterator[OnProgress]:
     from rich import console, progress
 
     columns = (
-        progress.TextColumn("{task.description:8}"),
+        progress.TextColumn("{task.description:9}"),
         progress.BarColumn(24),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),

@@ -84,6 +84,7 @@ class DSpark:
     ) -> None:
         """`embed` gives rows of the target's embedding. `dtype` is for whatever runs on the kernels."""
         config = self.config = weights.config
+        self.tap_layers, self.depth = config.tap_layers, config.block_size
         self.token_ids = weights.draft_token_ids.astype(np.int32)
         self._vocabulary = _drafting.DraftVocabulary(self.token_ids, config.vocab)
         self._cpu = cpu

@@ -10,7 +10,7 @@ import numpy as np
 
 from leadout.decoding.protocols import NO_LIMITS, DraftLimits, DraftToken, Floats, Tree, select_taps
 from leadout.decoding.requests import HistoryUpdate, Proposer, Sampling
-from leadout.drafters.dspark import DraftContext, DSpark, Forecast
+from leadout.drafters.dspark import Forecast
 from leadout.drafters.history import History
 from leadout.drafters.mtp import MtpHead
 from leadout.drafters.scorer import Scorer
@@ -49,25 +49,47 @@ class Head(Protocol[Feed]):
     def close(self, feed: Feed) -> None: ...
 
 
+class Context(Protocol):
+    """What a trained network keeps of one request."""
+
+    def extend(self, taps: Floats) -> None: ...
+
+    def seek(self, position: int) -> None:
+        """The next taps are this position's."""
+
+
+class Network(Protocol):
+    """A bundle's: DSpark, or the recurrent one."""
+
+    @property
+    def tap_layers(self) -> tuple[int, ...]: ...
+
+    @property
+    def depth(self) -> int: ...
+
+    def open(self) -> Context: ...
+
+    def forecast(self, contexts: Sequence[Any], states: Sequence[_drafting.DraftState]) -> Forecast: ...
+
+
 class NetworkHead:
     proposer: Proposer = "network"
 
-    def __init__(self, network: DSpark, scorer: Scorer | None) -> None:
-        self.source, self.scorer = network, scorer
-        self.tap_layers = network.config.tap_layers
+    def __init__(self, network: Network, scorer: Scorer | None) -> None:
+        self.source, self.scorer, self.tap_layers = network, scorer, network.tap_layers
 
-    def open(self, sampling: Sampling) -> DraftContext:
+    def open(self, sampling: Sampling) -> Context:
         return self.source.open()
 
-    def extend(self, feed: DraftContext, taps: Floats) -> None:
+    def extend(self, feed: Context, taps: Floats) -> None:
         feed.extend(taps)
 
     def begin_round(
-        self, feeds: Sequence[DraftContext], states: Sequence[_drafting.DraftState]
+        self, feeds: Sequence[Context], states: Sequence[_drafting.DraftState]
     ) -> tuple[Forecast, int]:
-        return self.source.forecast(feeds, states), self.source.config.block_size
+        return self.source.forecast(feeds, states), self.source.depth
 
-    def close(self, feed: DraftContext) -> None:
+    def close(self, feed: Context) -> None:
         pass
 
 
@@ -86,7 +108,7 @@ class Mixture:
     def __init__(
         self,
         history: History | None,
-        network: DSpark | None = None,
+        network: Network | None = None,
         scorer: Scorer | None = None,
         heads: Sequence[Head[Any]] = (),
         mtp: MtpHead | None = None,

@@ -16,7 +16,7 @@ MIN_PROMPTS = 3
 NGRAM_LENGTHS = (2, 3, 4, 5, 7, 10)
 """A context of each length in csrc/drafting/ngrams.h, and its follower."""
 PHRASE = 4
-"""A network learns a token where the phrase of this length that it ends recurs. Any two or three digits do."""
+"""A network learns a token only if it ends a recurring phrase this long. Any two or three digits recur."""
 LEAD = 4
 """How much of a prompt's end is context for its reply. In a chat this is the template."""
 
@@ -104,7 +104,7 @@ def recurring_share(texts: Iterable[tuple[Tokens, int]]) -> float:
     hashes = np.concatenate([np.empty(0, np.uint64), *phrases])
     conversations = np.repeat(conversation_ids(prompts), [len(part) for part in phrases])
     places, counts = count_conversations(hashes, conversations)
-    return np.isin(hashes, hashes[places[counts >= MIN_PROMPTS]]).sum().item() / max(len(hashes), 1)
+    return int(np.isin(hashes, hashes[places[counts >= MIN_PROMPTS]]).sum()) / max(len(hashes), 1)
 
 
 def merged(earlier: Mapping[int, NgramCounts], later: Mapping[int, NgramCounts]) -> dict[int, NgramCounts]:

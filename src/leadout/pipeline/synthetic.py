@@ -23,7 +23,7 @@ _TEMPERATURE = 0.6
 """A small model that is greedy soon repeats itself, which teaches nothing."""
 JUDGED_TOKENS = 20_000
 _VARIED_BELOW = 0.15
-"""The share of so many tokens that recur."""
+"""The share of so many tokens that recur: with SmolLM2-360M, 0.09 on Spec-Bench and 0.2 on GSM8K."""
 _FEWEST_WORDS, _MOST_WORDS = 200, 4000
 
 _TASKS = (
@@ -55,13 +55,14 @@ _TASKS = (
 
 
 def is_varied(capture: Path) -> bool:
-    """Whether so little recurs in the captured traffic that more of it would teach a network little."""
-    texts, tokens = [], 0
+    """Whether so little of the captured traffic recurs that more of it would teach a network little."""
+    by_prompt, tokens = {}, 0
     for text, reply_start in served_texts(capture):
-        texts.append((text, reply_start))
-        if (tokens := tokens + len(text) - reply_start) >= JUDGED_TOKENS:
-            return recurring_share(texts) < _VARIED_BELOW
-    return False
+        if tokens >= JUDGED_TOKENS:
+            break
+        if (prompt := text[:reply_start].tobytes()) not in by_prompt:
+            by_prompt[prompt], tokens = (text, reply_start), tokens + len(text) - reply_start
+    return recurring_share(by_prompt.values()) < _VARIED_BELOW
 
 
 def synthetic_requests(model: Model, count: int) -> Iterator[PromptRequest]:

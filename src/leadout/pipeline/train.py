@@ -6,14 +6,12 @@ Whatever needs torch is imported only once training begins.
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from leadout.bundles import read_bundle, write_bundle
 from leadout.captures import CapturedSequence, ShardSet, open_shards
 from leadout.cluster.connection import Cluster, connected
-from leadout.drafters.dspark import DSpark
 from leadout.drafters.dspark_weights import DSparkWeights
 from leadout.drafters.history import (
     HISTORY_FILE,
@@ -24,7 +22,7 @@ from leadout.drafters.history import (
     stored_counts,
 )
 from leadout.drafters.recurrence import merged, recurring_ngrams
-from leadout.drafters.scorer import SCORER_FILE
+from leadout.drafters.recurrent import MIXTURE_FILES, RECURRENT_FILE
 from leadout.errors import OptionError
 from leadout.files import remove_drafts, require_vacant, writing
 from leadout.kernels import open_backend
@@ -90,41 +88,57 @@ def train_bundle(
     checkpoint: Checkpoint, shards: ShardSet, out: Path, plan: TrainingPlan, on_progress: OnProgress = silent
 ) -> Trained:
     """Of the target, only the embedding and the head are loaded."""
-    from leadout.training.mixture import fit_scorer
+    from leadout.training import recurrent
+    from leadout.training.devices import CPU, computing_on
+    from leadout.training.mixture import best_mixture
 
     require_vacant(out)
-    processor = open_backend(plan.threads)
-    inherited, first_weights, files = {}, None, {}
+    threads = open_backend(plan.threads).threads
+    inherited, first_weights, earlier_mixture = {}, None, {}
     if plan.start:
         earlier = read_bundle(plan.start)
         earlier.require_fit(checkpoint.fit)
         first_weights = DSparkWeights.from_files(earlier.files)
         if HISTORY_FILE in earlier.files:
             inherited = stored_counts(earlier.files[HISTORY_FILE], checkpoint.fit.vocab)
-        if SCORER_FILE in earlier.files:
-            files[SCORER_FILE] = earlier.files[SCORER_FILE]
+        earlier_mixture = {name: earlier.files[name] for name in MIXTURE_FILES if name in earlier.files}
 
+    train, dev = shards.split("train"), shards.split("dev")
     mixture_seconds = min(_MIXTURE_SHARE * plan.seconds, _MIXTURE_SECONDS)
+    recurrent_seconds = recurrent.time_share(train) * plan.seconds
     store = CheckpointFile(plan.state_path) if plan.state_path else _state_beside(out)
     settings = {
         "model weights": checkpoint.identity.weights_sha256[:16],
         "shards captured from weights": shards.target.weights_sha256[:16],
         "seed": str(plan.seed),
     }
-    config = TrainingConfig(plan.seconds - mixture_seconds, plan.seed, plan.steps, first_weights, settings)
+    seconds = plan.seconds - mixture_seconds - recurrent_seconds
+    config = TrainingConfig(seconds, plan.seed, plan.steps, first_weights, settings)
     trained = _train_network(checkpoint, shards, config, plan, store, on_progress)
 
-    on_progress(Progress("mix", 0.0))
-    train, dev = shards.split("train"), shards.split("dev")
-    history = History.from_counts(merged(inherited, recurring_ngrams(_newest_replies(train))))
-    embedding = checkpoint.tensors["embed_tokens.weight"]
-    network = DSpark(trained.weights, processor, lambda tokens: embedding.rows(np.array(tokens)))
-    scorer = fit_scorer(dev, history, network, seconds=0.6 * mixture_seconds, seed=plan.seed)
+    rivals = [earlier_mixture[RECURRENT_FILE]] if RECURRENT_FILE in earlier_mixture else []
+    if recurrent_seconds and plan.steps is None:
+        columns = [shards.tap_layers.index(layer) for layer in trained.weights.config.tap_layers]
+        with computing_on(CPU, threads):
+            weights = recurrent.train_recurrent(
+                train, checkpoint, columns, seconds=recurrent_seconds, seed=plan.seed, on_progress=on_progress
+            )
+        rivals += [weights.to_bytes()] if weights else []
 
+    on_progress(Progress("mix", 0.0))
+    known = merged(inherited, recurring_ngrams(_newest_replies(train)))
+    mixture = best_mixture(
+        shards,
+        partial(History.from_counts, known),
+        trained.weights,
+        rivals,
+        checkpoint,
+        seconds=0.6 * mixture_seconds,
+        threads=threads,
+        seed=plan.seed,
+    )
     counts = merged(inherited, recurring_ngrams(_newest_replies(train, dev)))
-    files |= {**trained.weights.to_files(), HISTORY_FILE: pack_counts(counts)}
-    if scorer:
-        files[SCORER_FILE] = scorer.to_bytes()
+    files = {**trained.weights.to_files(), HISTORY_FILE: pack_counts(counts), **(mixture or earlier_mixture)}
     write_bundle(out, files, checkpoint.identity, {"training_steps": str(trained.steps)})
     if isinstance(store, CheckpointFile) and not plan.state_path:
         remove_drafts(store.path)

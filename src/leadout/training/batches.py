@@ -38,7 +38,7 @@ class RecurringPhrases:
         self._recurring = np.append(hashes[places[counts >= MIN_PROMPTS]], ~np.uint64(0))
 
     def mask(self, sequence: CapturedSequence) -> NDArray[np.bool_]:
-        """Which of its `top_ids` may be learnt: those that end such a phrase, or all if nothing is private."""
+        """Which of its `top_ids` may be learnt: those that end such a phrase, or all if it is synthetic."""
         if sequence.synthetic:
             return np.ones(sequence.top_ids.shape, np.bool_)
         phrases = self._phrases(sequence)

@@ -21,6 +21,12 @@ WRITE_SCALE = 0.5
 """What a layer first adds to the stream, relative to an embedding."""
 
 
+def draft_vocabulary(counts: Tensor, size: int | None = None) -> Tensor:
+    """The commonest tokens, in ascending order."""
+    size = size or min(MOST_DRAFT_TOKENS, int((counts > 0.5).sum()) // 32 * 32 + 32)
+    return counts.argsort(descending=True, stable=True)[:size].sort().values
+
+
 def initial_config(
     checkpoint: Checkpoint, size: Size, tap_layers: Sequence[int], counts: Tensor
 ) -> DSparkConfig:
@@ -28,7 +34,7 @@ def initial_config(
     return DSparkConfig(
         hidden=checkpoint.architecture.hidden,
         vocab=vocab,
-        draft_vocab=min(vocab, MOST_DRAFT_TOKENS, int((counts > 0.5).sum()) // 32 * 32 + 32),
+        draft_vocab=len(draft_vocabulary(counts)),
         layers=size.layers,
         heads=size.heads,
         kv_heads=size.heads,
@@ -54,17 +60,17 @@ def initial_weights(
     generator: torch.Generator,
 ) -> DSparkWeights:
     """Zero past the first `width` channels of the stream."""
-    ids = counts.argsort(descending=True, stable=True)[: config.draft_vocab].sort().values
+    ids = draft_vocabulary(counts, config.draft_vocab)
     embeddings = torch.from_numpy(checkpoint.tensors["embed_tokens.weight"].rows(ids.numpy()))
     write_scale = WRITE_SCALE * float(embeddings.square().mean().sqrt())
     # The norms divide by the target's width, so a narrow stream comes out of them too large.
     gain = torch.full((width,), (width / config.hidden) ** 0.5)
-    fc = _gaussian(width, whitening.directions.shape[1], generator) @ whitening.directions.T
+    fc = gaussian(width, whitening.directions.shape[1], generator) @ whitening.directions.T
     parts = {
-        FC: whitening.pull_back(fc + 0.3 * _gaussian(width, fc.shape[1], generator)),
+        FC: whitening.pull_back(fc + 0.3 * gaussian(width, fc.shape[1], generator)),
         "hidden_norm.weight": gain,
         "norm.weight": 1.5 * gain,
-        HEAD: _head(checkpoint, ids, width, generator),
+        HEAD: principal_head(checkpoint, ids, width, generator),
     }
     for index in range(config.layers):
         layer = _layer(config, gain.sqrt(), write_scale, generator)
@@ -83,13 +89,13 @@ def _pointer(config: DSparkConfig, width: int, generator: torch.Generator) -> di
     """It starts by leaving most to the head, and by looking just after the token that came last."""
     shapes = pointer_shapes(config.hidden, config.markov_rank)
     pointer = {name: np.zeros(shapes[name], np.float32) for name in (KEYS, QUERY, GATE)}
-    pointer[KEYS][:, :width] = 0.35 * _gaussian(2 * POINTER_SIZE, width, generator).numpy()
+    pointer[KEYS][:, :width] = 0.35 * gaussian(2 * POINTER_SIZE, width, generator).numpy()
     columns = np.r_[:width, config.hidden : config.hidden + config.markov_rank]
-    pointer[QUERY][:, columns] = 0.15 * _gaussian(POINTER_SIZE, len(columns), generator).numpy()
+    pointer[QUERY][:, columns] = 0.15 * gaussian(POINTER_SIZE, len(columns), generator).numpy()
     return pointer | {BIASES: np.array([6, 2], np.float32)}
 
 
-def _gaussian(rows: int, columns: int, generator: torch.Generator) -> Tensor:
+def gaussian(rows: int, columns: int, generator: torch.Generator) -> Tensor:
     return torch.randn(rows, columns, generator=generator).mul_(columns**-0.5)
 
 
@@ -97,23 +103,23 @@ def _layer(
     config: DSparkConfig, gain: Tensor, write_scale: float, generator: torch.Generator
 ) -> dict[str, Tensor]:
     width, attention = len(gain), config.heads * config.head_dim
-    queries, others, values = (_gaussian(attention, width, generator) for _ in range(3))
+    queries, others, values = (gaussian(attention, width, generator) for _ in range(3))
     return {
         "input_layernorm": gain,
         "self_attn.q_proj": queries,
         "self_attn.k_proj": QUERY_KEY_LIKENESS * queries + (1 - QUERY_KEY_LIKENESS**2) ** 0.5 * others,
         "self_attn.v_proj": values,
-        "self_attn.o_proj": write_scale * _gaussian(width, attention, generator),
+        "self_attn.o_proj": write_scale * gaussian(width, attention, generator),
         "self_attn.q_norm": torch.ones(config.head_dim),
         "self_attn.k_norm": torch.ones(config.head_dim),
         "post_attention_layernorm": gain,
-        "mlp.gate_proj": _gaussian(config.mlp, width, generator),
-        "mlp.up_proj": _gaussian(config.mlp, width, generator),
-        "mlp.down_proj": write_scale * _gaussian(width, config.mlp, generator),
+        "mlp.gate_proj": gaussian(config.mlp, width, generator),
+        "mlp.up_proj": gaussian(config.mlp, width, generator),
+        "mlp.down_proj": write_scale * gaussian(width, config.mlp, generator),
     }
 
 
-def _head(checkpoint: Checkpoint, ids: Tensor, width: int, generator: torch.Generator) -> Tensor:
+def principal_head(checkpoint: Checkpoint, ids: Tensor, width: int, generator: torch.Generator) -> Tensor:
     """The target's head in its strongest directions, so that alike tokens share what is learnt."""
     tensors = checkpoint.tensors
     gain = tensors["norm.weight"].to_float32() if "norm.weight" in tensors else np.float32(1)

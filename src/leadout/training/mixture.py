@@ -1,18 +1,24 @@
-"""Fits the mixture's scorer on sequences that neither history nor the network has seen."""
+"""Chooses a bundle's network and fits its scorer, on sequences that neither it nor history has seen."""
 
+import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from leadout.captures import CapturedSequence
-from leadout.decoding.protocols import ROOT, Floats
+from leadout.captures import CapturedSequence, ShardSet
+from leadout.decoding.protocols import ROOT, Floats, select_taps
 from leadout.drafters.dspark import DSpark
+from leadout.drafters.dspark_weights import DSparkWeights
 from leadout.drafters.history import History, Tokens
-from leadout.drafters.scorer import FEATURES, Scorer
-from leadout.kernels import _drafting
+from leadout.drafters.mixture import Network
+from leadout.drafters.recurrent import RECURRENT_FILE, RecurrentNetwork, RecurrentWeights
+from leadout.drafters.scorer import FEATURES, SCORER_FILE, Scorer
+from leadout.kernels import _drafting, open_backend
+from leadout.weights.checkpoint import Checkpoint
 
 UNITS = 48
 MIN_EXAMPLES = 1300
@@ -23,11 +29,66 @@ _BATCH = 256
 _EPOCHS = 12
 _MAX_STEPS = 2000
 _NO_FLOORS = np.zeros(1, np.float32)
+_DEPTHS = 4
+
+_Replies = Iterable[tuple[CapturedSequence, Floats]]
+"""Each with the taps that the network reads."""
+
+
+def best_mixture(
+    shards: ShardSet,
+    new_history: Callable[[], History],
+    dspark: DSparkWeights,
+    recurrent: Sequence[bytes],
+    checkpoint: Checkpoint,
+    *,
+    seconds: float = math.inf,
+    threads: int | None = 1,
+    seed: int = 0,
+) -> dict[str, bytes] | None:
+    """The files of the network that adds most to history: its scorer, and itself if it is a `recurrent` one.
+
+    None if there are too few examples to tell.
+    """
+    cpu, config, table = open_backend(threads), dspark.config, checkpoint.tensors["embed_tokens.weight"]
+
+    def embed(tokens: Sequence[int]) -> Floats:
+        return table.rows(np.array(tokens))
+
+    rivals: list[tuple[Network, dict[str, bytes]]] = [(DSpark(dspark, cpu, embed), {})]
+    for content in recurrent:
+        weights = RecurrentWeights.from_bytes(content, config)
+        rivals.append(
+            (RecurrentNetwork(weights, config, cpu, embed, least_reach=0), {RECURRENT_FILE: content})
+        )
+    fitted = []
+    for network, files in rivals:
+        replies = (
+            (one, select_taps(one.taps(), shards.tap_layers, config.tap_layers))
+            for one in shards.split("dev")
+        )
+        if found := fit_scorer(replies, new_history(), network, seconds=seconds / len(rivals), seed=seed):
+            fitted.append((found.hits, files | {SCORER_FILE: found.scorer.to_bytes()}))
+    if not fitted:
+        return None
+    shared = min(len(hits) for hits, _ in fitted)  # In the same time, a faster network gets further.
+    return max(fitted, key=lambda one: sum(one[0][:shared]))[1]
+
+
+class Fitted(NamedTuple):
+    scorer: Scorer
+    hits: list[bool]
+    """For each example, whether its first choice is right."""
 
 
 def fit_scorer(
-    sequences: Iterable[CapturedSequence], history: History, network: DSpark, *, seconds: float, seed: int = 0
-) -> Scorer | None:
+    replies: _Replies,
+    history: History,
+    network: Network,
+    *,
+    seconds: float,
+    seed: int = 0,
+) -> Fitted | None:
     """Gather examples for at most `seconds`, and fit. None if there are too few.
 
     `history` learns the target's predictions from each sequence after its turn, as it would while serving.
@@ -36,7 +97,7 @@ def fit_scorer(
     features = np.zeros((MAX_EXAMPLES, _PLACES, FEATURES), np.float32)
     counts: list[int] = []
     labels: list[int] = []
-    for candidates, evidence, answer in _examples(sequences, history, network):
+    for candidates, evidence, answer in _examples(replies, history, network):
         if (tokens := candidates.tolist()) and np.isfinite(evidence).all():
             features[len(labels), : len(tokens)] = evidence
             counts.append(len(tokens))
@@ -48,13 +109,12 @@ def fit_scorer(
     return _fit(features[: len(labels)], counts, labels, seed)
 
 
-def _examples(
-    sequences: Iterable[CapturedSequence], history: History, network: DSpark
-) -> Iterator[tuple[Tokens, Floats, int]]:
+def _examples(replies: _Replies, history: History, network: Network) -> Iterator[tuple[Tokens, Floats, int]]:
     """What the drafter would see along the true text, with the target's likeliest token there."""
-    size, tables = network.config.block_size, (history.counts, history.predictions)
-    for sequence in sequences:
-        tokens, start, taps = sequence.tokens.tolist(), sequence.gen_start, sequence.taps()
+    depths, tables = min(network.depth, _DEPTHS), (history.counts, history.predictions)
+    first, nothing = np.zeros(1, np.int32), np.full((1, _drafting.HISTORY_CANDIDATES), -1, np.int32)
+    for sequence, taps in replies:
+        tokens, start = sequence.tokens.tolist(), sequence.gen_start
         top_ids, top = np.array(sequence.top_ids, np.int32), np.exp(sequence.top_logprobs, dtype=np.float32)
         state = _drafting.DraftState(
             np.array(tokens[: start + 1], np.int32), 0.0, 0, history.predictions, [0]
@@ -64,13 +124,18 @@ def _examples(
         for anchor in range(start, len(tokens) - 1):
             context.extend(taps[read - sequence.first_row : anchor - sequence.first_row])
             read, forecast = anchor, network.forecast([context], [state])
-            # Every position is seen from the first slot, and from one deeper slot.
-            for slot in {0, (1 + anchor % max(size - 1, 1)) % size}:
-                if (position := anchor + 1 + slot) < len(tokens):
+            # Every position is seen from the root, and from one deeper node.
+            deepest = (1 + anchor % max(depths - 1, 1)) % depths
+            for depth, position in enumerate(range(anchor + 1, min(anchor + 2 + deepest, len(tokens)))):
+                if depth in (0, deepest):
                     described = _drafting.mixture_features(
                         *tables, state, tokens[anchor + 1 : position], forecast
                     )
                     yield *described, int(top_ids[position - start, 0])
+                else:  # A recurrent network has to pass through the nodes between.
+                    forecast(
+                        depth, first, first, np.array(tokens[position - 1 : position], np.int32), nothing
+                    )
             _drafting.grow(*tables, [state], [], _NO_FLOORS)  # So that history's own scorer learns too.
             row = slice(anchor + 1 - start, anchor + 2 - start)
             state.observe([tokens[anchor]], [ROOT], top_ids[row], top[row])
@@ -78,7 +143,7 @@ def _examples(
         state.teach(history.predictions, 1.0)
 
 
-def _fit(features: Floats, counts: list[int], labels: list[int], seed: int) -> Scorer:
+def _fit(features: Floats, counts: list[int], labels: list[int], seed: int) -> Fitted:
     inputs, answers = torch.from_numpy(features), torch.tensor(labels)
     present = torch.arange(_PLACES) < torch.tensor(counts)[:, None]
     mean, spread = inputs[present].mean(0), inputs[present].std(0).clamp_min(0.05)
@@ -98,4 +163,7 @@ def _fit(features: Floats, counts: list[int], labels: list[int], seed: int) -> S
         optimizer.step()
     with torch.no_grad():
         folded = hidden / spread[:, None]
-        return Scorer(folded.numpy(), (bias - mean @ folded).numpy(), out.detach().numpy())
+        bias = bias - mean @ folded
+        odds = torch.cat([(part @ folded + bias).relu() @ out for part in torch.split(inputs, 4096)])
+        hits = odds.masked_fill(~present, -torch.inf).argmax(1) == answers
+        return Fitted(Scorer(folded.numpy(), bias.numpy(), out.detach().numpy()), hits.tolist())

@@ -52,6 +52,10 @@ def choose_size(architecture: Dimensions, tokens: int, flops: float) -> Size:
     return affordable[-1] if affordable else smallest
 
 
+def recurrent_width(architecture: Dimensions) -> int:
+    return min(max(round(0.4 * architecture.hidden / 128), 1), 4) * 128
+
+
 def _rung(width: int, layers: int) -> Size:
     return Size(width, layers, math.ceil(width / HEAD_DIM), 2 * width, 128, 256)
 

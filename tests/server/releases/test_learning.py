@@ -216,7 +216,7 @@ def test_the_scorer_meets_the_replies_from_before_its_round(capture, replies, mo
     work.folder.mkdir()
     plan = RoundPlan(first_part=1, last_part=1, passes=1, start=None, root="", born_with=160)
     work.plan_file.write_text(plan.model_dump_json())
-    monkeypatch.setattr(trainer, "fit_scorer", lambda dev, history, *_, seconds: histories.append(history))
+    monkeypatch.setattr(trainer, "best_mixture", lambda shards, history, *_: histories.append(history()))
     train_round(work, tmp_path / "state/capture", model.checkpoint, 1)
     assert [foresees(histories[0], reply) for reply in (*replies[:4], replies[8])] == [True] * 4 + [False]
 

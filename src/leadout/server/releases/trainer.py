@@ -22,18 +22,16 @@ from leadout.captures.capture_format import sealed_parts
 from leadout.captures.files import examining
 from leadout.captures.verification import holding_parts, read_part, read_transcript
 from leadout.decoding.protocols import Floats
-from leadout.drafters.dspark import DSpark
 from leadout.drafters.dspark_weights import DSparkWeights
 from leadout.drafters.history import HISTORY_FILE, History, Reply, stored_counts
-from leadout.drafters.scorer import SCORER_FILE, Scorer
+from leadout.drafters.recurrent import MIXTURE_FILES, RECURRENT_FILE
 from leadout.errors import BundleError, LeadoutError
 from leadout.files import remove_drafts
-from leadout.kernels import open_backend
 from leadout.progress import Progress
 from leadout.server.releases.rounds import LAST_PART, RoundPlan, TrainingRound
 from leadout.training.checkpoints import CheckpointFile, TrainingConfig
 from leadout.training.dataset import count_tokens
-from leadout.training.mixture import fit_scorer
+from leadout.training.mixture import best_mixture
 from leadout.training.sizing import MOST_DRAFT_TOKENS
 from leadout.training.trainer import Compute, train_dspark
 from leadout.weights.buffers import WeightBuffer
@@ -116,9 +114,13 @@ def train_round(work: TrainingRound, capture: Path, checkpoint: Checkpoint, thre
     )
     # The server lays its tenants' own replies over this history, so none of them goes into the bundle.
     files = _inherited(earlier, checkpoint.fit.vocab) | trained.weights.to_files()
-    history = _history(files, _replies_before(capture, plan.first_part), shards, checkpoint)
-    if scorer := _scorer(shards, history, trained.weights, checkpoint):
-        files[SCORER_FILE] = scorer.to_bytes()
+    rivals = [files[RECURRENT_FILE]] if RECURRENT_FILE in files else []
+
+    def history() -> History:
+        return _history(files, _replies_before(capture, plan.first_part), shards, checkpoint)
+
+    if mixture := best_mixture(shards, history, trained.weights, rivals, checkpoint):
+        files = {name: content for name, content in files.items() if name not in MIXTURE_FILES} | mixture
     print(f"{steps:,} steps on {tokens:,} tokens, {'warm' if start else 'from scratch'}", flush=True)
     metadata = {"training_steps": steps, "round": work.number, LAST_PART: plan.last_part}
     write_bundle(work.drafter, files, shards.target, {key: str(value) for key, value in metadata.items()})
@@ -126,7 +128,7 @@ def train_round(work: TrainingRound, capture: Path, checkpoint: Checkpoint, thre
 
 def _inherited(earlier: Mapping[str, bytes], vocab: int) -> dict[str, bytes]:
     """A history of version 1 holds whole replies, so it is not passed on."""
-    files = {name: earlier[name] for name in (HISTORY_FILE, SCORER_FILE) if name in earlier}
+    files = {name: earlier[name] for name in (HISTORY_FILE, *MIXTURE_FILES) if name in earlier}
     if HISTORY_FILE in files and not stored_counts(files[HISTORY_FILE], vocab):
         del files[HISTORY_FILE]
     return files
@@ -170,14 +172,6 @@ def _history(
     for sequence in shards.split("train"):
         history.add(sequence.tokens, sequence.gen_start)
     return history
-
-
-def _scorer(
-    shards: ShardSet, history: History, weights: DSparkWeights, checkpoint: Checkpoint
-) -> Scorer | None:
-    embedding = checkpoint.tensors["embed_tokens.weight"]
-    network = DSpark(weights, open_backend(1), lambda tokens: embedding.rows(np.array(tokens)))
-    return fit_scorer(shards.split("dev"), history, network, seconds=math.inf)
 
 
 def _end_with_the_server() -> None:

@@ -1,0 +1,183 @@
+"""The recurrent network: a state made from the newest taps, which takes in one drafted token at a time.
+
+It has no attention, so it trains ten times as fast as DSpark, and leaves copying to history.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from leadout import kernels
+from leadout.decoding.protocols import Floats
+from leadout.drafters.backbone import packing
+from leadout.drafters.dspark import Forecast
+from leadout.drafters.dspark_weights import DSparkConfig
+from leadout.drafters.history import Tokens
+from leadout.drafters.scorer import SCORER_FILE
+from leadout.drafters.tensor_file import format_version, load_tensors, pack_tensors, pick_tensors
+from leadout.errors import BundleError
+from leadout.kernels import _drafting
+from leadout.weights.buffers import DType, WeightBuffer
+
+RECURRENT_FILE = "recurrent.safetensors"
+MIXTURE_FILES = (SCORER_FILE, RECURRENT_FILE)
+"""They go together, since a scorer is fitted to the network that drafts."""
+EPSILON = 1e-6
+DEPTH = 6
+LEAST_REACH = 0.2
+"""Below branches that it thought less likely, as when history copies, a step is not worth its time."""
+_TENSORS = ("mean", "scale", "fc", "embedding", "bias", "up", "down", "carry", "head", "head_bias")
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentWeights:
+    """With `norm` for RMSNorm without a gain, a step goes from a state and a token to logits and a state:
+
+        state = fc @ ((norm(taps) - mean) * scale)     at the root, from the last few tap layers
+        h = state + embedding @ target's embedding of the token + bias
+        h += down[i] @ (silu(a) * b), where a, b = up[i] @ norm(h)     for each layer i
+        logits, state = head @ norm(h) + head_bias, carry @ norm(h)
+
+    The head has a row for each of `token_ids`, and a last one for all other tokens.
+    """
+
+    token_ids: Tokens
+    tensors: Mapping[str, Floats]
+
+    def to_bytes(self) -> bytes:
+        return pack_tensors({"token_ids": self.token_ids, **self.tensors})
+
+    @classmethod
+    def from_bytes(cls, content: bytes, config: DSparkConfig) -> Self:
+        """`config` is that of the bundle's DSpark network, whose taps this one shares."""
+        stored = load_tensors(RECURRENT_FILE, content)
+        format_version(RECURRENT_FILE, stored, newest=1)
+        [ids] = pick_tensors(RECURRENT_FILE, stored, np.int32, "token_ids")
+        tensors = dict(
+            zip(_TENSORS, pick_tensors(RECURRENT_FILE, stored, np.float32, *_TENSORS), strict=True)
+        )
+        taps = min(tensors["mean"].size // config.hidden, len(config.tap_layers))
+        layers, width, mlp = (*tensors["down"].shape, 0, 0, 0)[:3]
+        shapes = {
+            **dict.fromkeys(("mean", "scale"), (taps, config.hidden)),
+            "fc": (width, taps * config.hidden),
+            "embedding": (width, config.hidden),
+            "bias": (width,),
+            "up": (layers, 2 * mlp, width),
+            "down": (layers, width, mlp),
+            "carry": (width, width),
+            "head": (ids.size + 1, width),
+            "head_bias": (ids.size + 1,),
+        }
+        odd = ids.ndim != 1 or width % 32 or mlp % 32
+        if odd or any(one.shape != shapes[name] or not one.size for name, one in tensors.items()):
+            raise BundleError(f"the tensors of {RECURRENT_FILE} have the wrong shapes")
+        if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+            raise BundleError(f"{RECURRENT_FILE} holds values that are not finite")
+        if not ids.size or ids.min() < 0 or ids.max() >= config.vocab or (np.diff(ids) <= 0).any():
+            raise BundleError(f"{RECURRENT_FILE} does not give ascending ids of the target's vocabulary")
+        return cls(ids, tensors)
+
+
+class NewestTaps:
+    """All that the network keeps of a request."""
+
+    row: Floats
+
+    def extend(self, taps: Floats) -> None:
+        if len(taps):
+            self.row = taps[-1].copy()  # A view would keep a whole chunk of the prompt alive.
+
+    def seek(self, position: int) -> None:
+        pass
+
+
+class _Wave(NamedTuple):
+    """The nodes of the latest depth."""
+
+    states: Floats
+    reach: Floats
+    """The network's own probability of each node's branch."""
+    candidates: Tokens
+    evidence: Floats
+
+    def reach_of(self, parents: Tokens, tokens: Tokens) -> Floats:
+        chosen = self.candidates[parents] == tokens[:, None]
+        reach: Floats = self.reach[parents] * (self.evidence[parents, :, 0] * chosen).sum(1)
+        return reach
+
+
+class RecurrentNetwork:
+    depth = DEPTH
+
+    def __init__(
+        self,
+        weights: RecurrentWeights,
+        config: DSparkConfig,
+        cpu: kernels.CpuBackend,
+        embed: Callable[[Sequence[int]], Floats],
+        dtype: DType = DType.Q8_0,
+        least_reach: float = LEAST_REACH,
+    ) -> None:
+        """`embed` gives rows of the target's embedding."""
+        self.tap_layers, self._least_reach = config.tap_layers, least_reach
+        self._cpu, self._embed, self._size = cpu, embed, len(weights.token_ids)
+        self._vocabulary = _drafting.DraftVocabulary(weights.token_ids, config.vocab)
+        tensors, packed = weights.tensors, packing(kernels.Packer(), dtype)
+
+        def pack(matrix: Floats) -> kernels.Matrix:
+            return packed(WeightBuffer.from_array(RECURRENT_FILE, matrix))
+
+        self._mean, self._scale = tensors["mean"], tensors["scale"]
+        self._bias, self._head_bias = tensors["bias"], tensors["head_bias"]
+        self._fc, self._embedding = pack(tensors["fc"]), pack(tensors["embedding"])
+        self._layers = [
+            (pack(up), pack(down)) for up, down in zip(tensors["up"], tensors["down"], strict=True)
+        ]
+        self._outputs = pack(np.vstack([tensors["head"], tensors["carry"]]))
+        self._tap_gain, self._gain = np.ones(config.hidden, np.float32), np.ones_like(self._bias)
+
+    def open(self) -> NewestTaps:
+        return NewestTaps()
+
+    def forecast(self, contexts: Sequence[NewestTaps], states: Sequence[_drafting.DraftState]) -> Forecast:
+        taps = np.concatenate([context.row[-len(self._mean) :] for context in contexts])
+        taps = self._cpu.rms_norm(taps, self._tap_gain, EPSILON).reshape(-1, *self._mean.shape)
+        roots = self._cpu.multiply(self._fc, ((taps - self._mean) * self._scale).reshape(len(taps), -1))
+        wave: _Wave | None = None
+
+        def describe(
+            depth: int, requests: Tokens, parents: Tokens, tokens: Tokens, asked: Tokens
+        ) -> tuple[Tokens, Floats]:
+            nonlocal wave
+            if not depth:
+                before, reach = roots[requests], np.ones(len(tokens), np.float32)
+            elif wave and (reach := wave.reach_of(parents, tokens)).max() >= self._least_reach:
+                before = wave.states[parents]
+            else:
+                wave, nothing = None, np.full((len(tokens), 1), -1, np.int32)
+                return nothing, np.zeros((*nothing.shape, _drafting.HEAD_FEATURES), np.float32)
+            logits, after = self.step(before, tokens)
+            # The confidence is the log-odds of the vocabulary against all other tokens.
+            for row in logits:
+                row[-1] = kernels.log_sum_exp(row[:-1]) - row[-1]
+            described = self._vocabulary.describe(logits, 0.0, depth, requests, tokens, asked, [], (0.0, 0.0))
+            wave = _Wave(after, reach, *described)
+            return described
+
+        return describe
+
+    def step(self, states: Floats, tokens: Tokens) -> tuple[Floats, Floats]:
+        """The logits after each token, and the states for its children."""
+        multiply = self._cpu.multiply
+        hidden = multiply(self._embedding, self._embed(tokens.tolist())) + states + self._bias
+        for up, down in self._layers:
+            both = multiply(up, hidden, self._gain, EPSILON)
+            gate, values = 0.5 * both[:, : down.columns], both[:, down.columns :]
+            hidden += multiply(
+                down, gate * (1 + np.tanh(gate)) * values
+            )  # SiLU, in a form that cannot overflow.
+        outputs = multiply(self._outputs, hidden, self._gain, EPSILON)
+        return outputs[:, : self._size + 1] + self._head_bias, outputs[:, self._size + 1 :]
