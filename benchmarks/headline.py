@@ -149,7 +149,7 @@ class Headline:
 
     def never_slower(self):
         prompts = self.write_prompts("never-slower", [text for _, text in self.unseen if len(text) < 1000])
-        bundle = self.spec_bench_bundles(baseline=False)[MIXTURE]
+        bundle = self.spec_bench_bundles()[MIXTURE]
         command = [
             HERE / "never_slower.py",
             self.arguments.model,
@@ -159,10 +159,10 @@ class Headline:
         ]
         subprocess.run([sys.executable, *command], check=True)
 
-    def spec_bench_bundles(self, baseline=True):
+    def spec_bench_bundles(self):
         examples = (HERE.parent / "examples/prompts.jsonl").read_text().splitlines()
         texts = [text for _, text in self.known] + list(map(json.loads, examples))
-        return self.learn("spec-bench", texts, baseline)
+        return self.learn("spec-bench", texts, baseline=False)
 
     def write_prompts(self, name, texts):
         path = self.arguments.work / f"{name}.jsonl"
@@ -212,7 +212,7 @@ class Headline:
         contenders[ours] = timing_drafts(contenders[ours], drafting)
         with ExitStack() as others:
             # The baseline cannot run the large model natively, so it is no measure there.
-            if arguments.baseline and source == arguments.model:
+            if arguments.baseline and source == arguments.model and (not bundles or BASELINE in bundles):
                 drafter = bundles[BASELINE] if bundles else HISTORY
                 worker = other_checkout(arguments.baseline, source, arguments.threads, drafter)
                 contenders[BASELINE] = others.enter_context(worker)
