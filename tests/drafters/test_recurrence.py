@@ -10,6 +10,7 @@ from leadout.drafters.recurrence import (
     LEAD,
     MIN_PROMPTS,
     NGRAM_LENGTHS,
+    added,
     conversation_ids,
     merged,
     recurring_ngrams,
@@ -99,3 +100,15 @@ def test_a_damaged_file_is_refused(change, cause):
         History.from_bytes(pack_tensors(tensors | change, version=2), vocab=100)
     with pytest.raises(BundleError, match="a newer Leadout"):
         History.from_bytes(pack_tensors(tensors, version=3), vocab=100)
+
+
+@given(traffic, traffic)
+def test_counts_of_different_prompts_add_up(first, second):
+    sides = [recurring_ngrams(texts_of(exchanges)) for exchanges in (first, second)]
+    counts, totals = defaultdict(int), defaultdict(int)
+    for side in map(listed, sides):
+        for ngram, (count, _) in side.items():
+            counts[ngram] += count
+        for context, total in {ngram[:-1]: total for ngram, (_, total) in side.items()}.items():
+            totals[context] += total
+    assert listed(added(*sides)) == {ngram: (count, totals[ngram[:-1]]) for ngram, count in counts.items()}

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 import leadout
+from leadout.captures import CaptureWriter
 from leadout.pipeline import synthetic
 from leadout.pipeline.capture import CapturePlan, capture_requests
 from leadout.pipeline.requests import usable_requests
+from leadout.prompts import Thinking
 from leadout.training.destination import Destination
 
 PROMPTS = [f"Who leads stage {number}, {word}?" for number, word in enumerate("abcdefgh")]
@@ -59,6 +61,29 @@ def test_a_resumed_run_judges_by_what_is_stored_and_repeats_nothing(model, tmp_p
         assert capture(model, tmp_path, VARIED, late).sequences == len(PROMPTS) + 6
 
 
+@pytest.mark.usefixtures("with_words")
+def test_the_switch_comes_when_its_time_is_up_and_the_traffic_goes_on_after_it(model, tmp_path, monkeypatch):
+    capture(model, tmp_path, VARIED, CapturePlan())
+    names, attribute = [], CaptureWriter.attribute
+    monkeypatch.setattr(
+        CaptureWriter,
+        "attribute",
+        lambda self, name, **about: attribute(self, name, **about) or names.append(name),
+    )
+    capture(model, tmp_path, VARIED, replace(PLAN, traffic_seconds=-1, passes=2))
+    assert "".join(name[0] for name in names) == "s" * 6 + "p" * len(PROMPTS)
+
+
+@pytest.mark.usefixtures("with_words")
+def test_they_think_as_the_traffic_does_but_take_none_of_its_text(tiny_model):
+    model = leadout.Model(tiny_model, threads=1)
+    traffic = Thinking(template_kwargs={"enable_thinking": False, "thinking": "secret", "rules": "secret"})
+    [request] = synthetic.synthetic_requests(model, 1, traffic)
+    assert request.prompt.thinking == Thinking(template_kwargs={"enable_thinking": False})
+    model.chat.install_template("A secret. {{ messages[0].content }}")
+    assert not list(synthetic.synthetic_requests(model, 1, traffic))
+
+
 def test_topics_are_whole_words(model):
     vocabulary = [
         b" wheel",
@@ -71,4 +96,4 @@ def test_topics_are_whole_words(model):
         b"\xff",
     ]
     assert synthetic._topics(vocabulary) == (["wheel"], ["Roubaix", "Flanders"])
-    assert not list(synthetic.synthetic_requests(model, 5))
+    assert not list(synthetic.synthetic_requests(model, 5, Thinking()))

@@ -11,7 +11,7 @@ from leadout.drafters.dspark_weights import DSparkWeights
 from leadout.drafters.history import HISTORY_FILE, pack_counts, stored_counts
 from leadout.drafters.recurrence import PHRASE, recurring_ngrams
 from leadout.drafters.tensor_file import pack_tensors
-from leadout.pipeline.train import TrainingPlan, train_bundle
+from leadout.pipeline.train import TrainingPlan, _recurring, train_bundle
 from leadout.server.releases.trainer import _inherited
 from leadout.training.batches import RecurringPhrases
 
@@ -90,6 +90,19 @@ def test_a_synthetic_reply_is_learnt_whole_and_lets_no_secret_through(sequence_o
     first.synthetic = second.synthetic = True
     recurring = RecurringPhrases([first, second, told], PHRASE)
     assert recurring.mask(first).all() and not recurring.mask(told).any()
+
+
+def test_synthetic_replies_help_nothing_into_history(sequence_of):
+    """Not by saying the same, and not by a cue that hides which turns are one conversation."""
+    secret, cue = SECRETS["rare tokens"], [5, 6, 7]
+    turns = [sequence_of([*[50] * 9, *[5, 51] * turn, *cue, *secret]) for turn in range(3)]
+    for turn, one in enumerate(turns):
+        one.gen_start += 2 * turn
+    made_up = [sequence_of([*[60 + number] * 12, *RING, *secret[: 12 * (number < 2)]]) for number in range(3)]
+    for one in made_up:
+        one.synthetic = True
+    known = set(_recurring(turns + made_up)[3].ngrams.ravel())
+    assert set(RING) <= known and not set(secret) & known
 
 
 def test_a_warm_start_keeps_counts_and_leaves_whole_replies_behind(bundle, train, checkpoint, tmp_path):

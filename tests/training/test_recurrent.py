@@ -6,16 +6,20 @@ import numpy as np
 import pytest
 import torch
 from drafter_fakes import eager_engine
+from training.runs import train_dspark
 from training.test_privacy import CUE, RING, SECRETS, chat, guessed
 
 import leadout
 from leadout.bundles import read_bundle
 from leadout.drafters.dspark_weights import DSparkConfig
+from leadout.drafters.history import History
 from leadout.drafters.mixture import Mixture
 from leadout.drafters.recurrent import RECURRENT_FILE, RecurrentNetwork, RecurrentWeights
+from leadout.drafters.scorer import SCORER_FILE
 from leadout.errors import BundleError
 from leadout.pipeline.train import TrainingPlan, train_bundle
 from leadout.training import recurrent
+from leadout.training.mixture import best_mixture
 
 
 def strides(first, stride):
@@ -109,14 +113,14 @@ def test_a_bundle_keeps_it_where_it_wins_and_the_output_stays_the_same(
     model, checkpoint, shards, content, dspark_bundle, tmp_path, monkeypatch
 ):
     config = DSparkConfig.from_files(dspark_bundle.files)
-    monkeypatch.setattr(recurrent, "FEWEST_TOKENS", 100)
+    monkeypatch.setattr(recurrent, "share_of", lambda *_: 1.0)
     monkeypatch.setattr(
         recurrent, "train_recurrent", lambda *_, **__: RecurrentWeights.from_bytes(content, config)
     )
     monkeypatch.setattr("leadout.training.mixture.MIN_EXAMPLES", 100)
     monkeypatch.setattr("leadout.training.mixture._EPOCHS", 60)
     monkeypatch.setattr("leadout.pipeline.train._MIXTURE_SHARE", 1e6)
-    monkeypatch.setattr("leadout.pipeline.train._newest_replies", lambda *_: ())
+    monkeypatch.setattr("leadout.pipeline.train._newest", lambda *_: ())
     monkeypatch.setattr("leadout.training.trainer._Run._fraction", lambda self: 1.0)
     train_bundle(checkpoint, shards, tmp_path / "bundle", TrainingPlan(100, threads=1))
     bundle = read_bundle(tmp_path / "bundle")
@@ -137,6 +141,16 @@ def test_a_bundle_keeps_it_where_it_wins_and_the_output_stays_the_same(
         checkpoint, shards, tmp_path / "next", TrainingPlan(100, threads=1, start=bundle.path, steps=0)
     )
     assert read_bundle(tmp_path / "next").files[RECURRENT_FILE] == content
+
+
+def test_one_that_drafts_worse_than_dspark_is_left_out(checkpoint, shards, content, monkeypatch):
+    monkeypatch.setattr("leadout.training.mixture.MIN_EXAMPLES", 100)
+    monkeypatch.setattr("leadout.training.mixture._EPOCHS", 60)
+    dspark = train_dspark(shards, checkpoint, seconds=0, steps=40, threads=1).weights
+    sound = RecurrentWeights.from_bytes(content, dspark.config)
+    wrong = RecurrentWeights(sound.token_ids, {**sound.tensors, "head": 0 * sound.tensors["head"]})
+    files = best_mixture(shards, partial(History, 4096), dspark, [wrong.to_bytes()], checkpoint)
+    assert set(files) == {SCORER_FILE}
 
 
 @pytest.mark.parametrize(

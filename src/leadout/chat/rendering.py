@@ -63,6 +63,8 @@ class Chat:
         self.tokenizer, self._checkpoint, self._target = checkpoint.tokenizer, checkpoint, target
         self._latest: FittedTemplate | None = None
         self._modelfile = read_modelfile(checkpoint.source)
+        self.adds_own_text = bool(self._modelfile and (self._modelfile.system or self._modelfile.messages))
+        """Whether every prompt may get text of the user's, from a Modelfile or an installed template."""
 
     @property
     def template_sha256(self) -> str:
@@ -110,6 +112,7 @@ class Chat:
             if question not in template.render([{"role": "user", "content": question}]):
                 raise OptionError("the chat template leaves the user's message out of the prompt")
         self.tokenizer.replace_chat_template(source)
+        self.adds_own_text = True
         vars(self).pop("_own_sampling", None)
 
     def requests(self, prompts: Iterable[Prompt], sampling: Sampling, *, raw: bool = False) -> list[Request]:

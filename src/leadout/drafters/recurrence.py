@@ -123,6 +123,22 @@ def merged(earlier: Mapping[int, NgramCounts], later: Mapping[int, NgramCounts])
     return found
 
 
+def added(first: Mapping[int, NgramCounts], second: Mapping[int, NgramCounts]) -> dict[int, NgramCounts]:
+    """The counts of two sets of replies that share no prompt."""
+    found = {}
+    for length in NGRAM_LENGTHS:
+        tables = first[length], second[length]
+        ngrams, counts, totals = map(np.concatenate, zip(*tables, strict=True))
+        side = np.repeat([0, 1], [len(table.counts) for table in tables])
+        _, kept, ngram_of = np.unique(hash_rows(ngrams), return_index=True, return_inverse=True)
+        contexts, context_of = np.unique(hash_rows(ngrams[:, :-1]), return_inverse=True)
+        by_side = np.zeros((len(contexts), 2), np.int32)
+        by_side[context_of, side] = totals
+        sums = np.bincount(ngram_of, counts).astype(np.int32)
+        found[length] = NgramCounts(ngrams[kept], sums, by_side.sum(1, np.int32)[context_of[kept]])
+    return found
+
+
 def _changes(values: Hashes | Indices) -> NDArray[np.bool_]:
     """Where each run of equal values starts."""
     starts = np.ones(len(values), np.bool_)

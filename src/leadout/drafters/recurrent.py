@@ -25,7 +25,7 @@ RECURRENT_FILE = "recurrent.safetensors"
 MIXTURE_FILES = (SCORER_FILE, RECURRENT_FILE)
 """They go together, since a scorer is fitted to the network that drafts."""
 EPSILON = 1e-6
-DEPTH = 6
+DEPTH = 4
 LEAST_REACH = 0.2
 """Below branches that it thought less likely, as when history copies, a step is not worth its time."""
 _TENSORS = ("mean", "scale", "fc", "embedding", "bias", "up", "down", "carry", "head", "head_bias")
@@ -143,9 +143,7 @@ class RecurrentNetwork:
         return NewestTaps()
 
     def forecast(self, contexts: Sequence[NewestTaps], states: Sequence[_drafting.DraftState]) -> Forecast:
-        taps = np.concatenate([context.row[-len(self._mean) :] for context in contexts])
-        taps = self._cpu.rms_norm(taps, self._tap_gain, EPSILON).reshape(-1, *self._mean.shape)
-        roots = self._cpu.multiply(self._fc, ((taps - self._mean) * self._scale).reshape(len(taps), -1))
+        roots = self.roots(contexts)
         wave: _Wave | None = None
 
         def describe(
@@ -168,6 +166,12 @@ class RecurrentNetwork:
             return described
 
         return describe
+
+    def roots(self, contexts: Sequence[NewestTaps]) -> Floats:
+        """The state before each request's newest token."""
+        taps = np.concatenate([context.row[-len(self._mean) :] for context in contexts])
+        taps = self._cpu.rms_norm(taps, self._tap_gain, EPSILON).reshape(-1, *self._mean.shape)
+        return self._cpu.multiply(self._fc, ((taps - self._mean) * self._scale).reshape(len(taps), -1))
 
     def step(self, states: Floats, tokens: Tokens) -> tuple[Floats, Floats]:
         """The logits after each token, and the states for its children."""

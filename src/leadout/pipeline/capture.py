@@ -255,10 +255,15 @@ class _Schedule:
                 yield _Upcoming(named, request.prompt, documents[index])
 
     def _synthetic(self) -> Iterator[_Upcoming]:
-        for index, request in enumerate(synthetic.synthetic_requests(self._model, self._plan.synthetic)):
+        thinking = self._requests[0].prompt.thinking
+        for index, request in enumerate(
+            synthetic.synthetic_requests(self._model, self._plan.synthetic, thinking)
+        ):
             if self._writer.evicted:
                 return
-            named = Request(request.prompt_token_ids, request.sampling, f"s{index:06}")
+            named = Request(
+                request.prompt_token_ids, request.sampling, f"s{index:06}", constraint=request.constraint
+            )
             yield _Upcoming(named, request.prompt, synthetic=True)
 
 

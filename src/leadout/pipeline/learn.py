@@ -94,11 +94,13 @@ def learn(
     split, whole = hold_out(requests), as_seconds(minutes)
     with open_workspace(Path(out), Inputs.of(model, requests)) as workspace:
         seconds = max(whole - sample.seconds - (time.monotonic() - began), whole / 2)
-        answering, synthetic = (
+        capturing = CapturePlan(
             _CAPTURE_SHARE * seconds,
-            math.ceil(_PROMPTS_A_MINUTE * minutes * (workers or 1)),
+            _MAX_PASSES,
+            cluster,
+            traffic_seconds=_TRAFFIC_SHARE * _CAPTURE_SHARE * seconds,
+            synthetic=math.ceil(_PROMPTS_A_MINUTE * minutes * (workers or 1)),
         )
-        capturing = CapturePlan(answering, _MAX_PASSES, cluster, _TRAFFIC_SHARE * answering, synthetic)
         captured = _capture(model, split.training, workspace, capturing, on_progress)
         left = max(seconds - workspace.record.capture_seconds, (1 - _CAPTURE_SHARE) * seconds)
         plan = TrainingPlan(left, model.processor.threads, cluster, state_path=workspace.trainer_state)

@@ -57,7 +57,7 @@ class Learned:
     bundle: Path
     """It drafts as `delivered` did."""
     gguf: Path | None
-    """The trained network alone, if llama.cpp can load it. Its speed there has not been measured."""
+    """The DSpark network alone, if llama.cpp can load it. Its speed there has not been measured."""
     report: Path
     benchmark: Benchmark
     """On prompts that were held out from everything else."""

@@ -6,6 +6,7 @@ Of real traffic it may learn only what recurs. Where little does, it would know 
 import random
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from leadout.captures.listing import served_texts
@@ -14,7 +15,8 @@ from leadout.drafters.recurrence import recurring_share
 from leadout.errors import PromptError
 from leadout.model import Model
 from leadout.pipeline.requests import PromptRequest, as_request
-from leadout.prompts import Prompt
+from leadout.prompts import Prompt, Thinking
+from leadout.prompts.messages import THINKING_SWITCHES
 
 MAX_TOKENS = 256
 PROMPT_TOKENS = 128
@@ -65,16 +67,24 @@ def is_varied(capture: Path) -> bool:
     return recurring_share(by_prompt.values()) < _VARIED_BELOW
 
 
-def synthetic_requests(model: Model, count: int) -> Iterator[PromptRequest]:
-    """Always the same for one tokenizer. None if that has too few English words, or the model takes none."""
+def synthetic_requests(model: Model, count: int, traffic: Thinking) -> Iterator[PromptRequest]:
+    """They think as the `traffic` does. None if the vocabulary has too few English words."""
+    if model.chat.adds_own_text:
+        return
+    # Other variables of a template may be private.
+    switches = {
+        name: on for name in THINKING_SWITCHES if isinstance(on := traffic.template_kwargs.get(name), bool)
+    }
+    thinking = replace(traffic, template_kwargs=switches)
     tokenizer, dice = model.checkpoint.tokenizer, random.Random(0)
     nouns, names = _topics([tokenizer.token_bytes(token) for token in range(model.target.vocab)])
     for number in range(count if min(len(nouns), len(names)) >= _FEWEST_WORDS else 0):
         numbers = {"small": dice.randint(2, 20), "large": dice.randint(21, 500)}
         text = _TASKS[number % len(_TASKS)].format(*dice.sample(nouns, 2), name=dice.choice(names), **numbers)
         sampling = Sampling(max_tokens=MAX_TOKENS, temperature=_TEMPERATURE, seed=number)
+        prompt = replace(Prompt.of(text, f"synthetic prompt {number + 1}"), thinking=thinking)
         try:
-            yield as_request(model, Prompt.of(text, f"synthetic prompt {number + 1}"), sampling)
+            yield as_request(model, prompt, sampling)
         except PromptError:  # Such as from a template that only raw prompts get round.
             return
 

@@ -21,7 +21,7 @@ from leadout.drafters.history import (
     pack_counts,
     stored_counts,
 )
-from leadout.drafters.recurrence import merged, recurring_ngrams
+from leadout.drafters.recurrence import NgramCounts, added, merged, recurring_ngrams
 from leadout.drafters.recurrent import MIXTURE_FILES, RECURRENT_FILE
 from leadout.errors import OptionError
 from leadout.files import remove_drafts, require_vacant, writing
@@ -105,7 +105,9 @@ def train_bundle(
 
     train, dev = shards.split("train"), shards.split("dev")
     mixture_seconds = min(_MIXTURE_SHARE * plan.seconds, _MIXTURE_SECONDS)
-    recurrent_seconds = recurrent.time_share(train) * plan.seconds
+    recurrent_seconds = (
+        recurrent.share_of(plan.seconds, train, dev, checkpoint, threads) if plan.steps is None else 0
+    )
     store = CheckpointFile(plan.state_path) if plan.state_path else _state_beside(out)
     settings = {
         "model weights": checkpoint.identity.weights_sha256[:16],
@@ -117,7 +119,7 @@ def train_bundle(
     trained = _train_network(checkpoint, shards, config, plan, store, on_progress)
 
     rivals = [earlier_mixture[RECURRENT_FILE]] if RECURRENT_FILE in earlier_mixture else []
-    if recurrent_seconds and plan.steps is None:
+    if recurrent_seconds:
         columns = [shards.tap_layers.index(layer) for layer in trained.weights.config.tap_layers]
         with computing_on(CPU, threads):
             weights = recurrent.train_recurrent(
@@ -126,7 +128,7 @@ def train_bundle(
         rivals += [weights.to_bytes()] if weights else []
 
     on_progress(Progress("mix", 0.0))
-    known = merged(inherited, recurring_ngrams(_newest_replies(train)))
+    known = merged(inherited, _recurring(train))
     mixture = best_mixture(
         shards,
         partial(History.from_counts, known),
@@ -137,7 +139,7 @@ def train_bundle(
         threads=threads,
         seed=plan.seed,
     )
-    counts = merged(inherited, recurring_ngrams(_newest_replies(train, dev)))
+    counts = merged(inherited, _recurring(train, dev))
     files = {**trained.weights.to_files(), HISTORY_FILE: pack_counts(counts), **(mixture or earlier_mixture)}
     write_bundle(out, files, checkpoint.identity, {"training_steps": str(trained.steps)})
     if isinstance(store, CheckpointFile) and not plan.state_path:
@@ -148,13 +150,21 @@ def train_bundle(
     return trained
 
 
-def _newest_replies(*splits: Sequence[CapturedSequence]) -> Iterator[Reply]:
+def _recurring(*splits: Sequence[CapturedSequence]) -> dict[int, NgramCounts]:
+    """Synthetic replies are counted apart, so that they help nothing of the traffic past the threshold."""
+    real, synthetic = list[Reply](), list[Reply]()
+    for sequence in _newest(*splits):
+        (synthetic if sequence.synthetic else real).append((sequence.tokens, sequence.gen_start))
+    return added(recurring_ngrams(real), recurring_ngrams(synthetic))
+
+
+def _newest(*splits: Sequence[CapturedSequence]) -> Iterator[CapturedSequence]:
     """The same share of each split, since all of a large run's would not fit in memory."""
     sequences = sum(map(len, splits))
     for split in splits:
         room = MAX_STORED_TOKENS * len(split) // max(sequences, 1)
         for sequence in reversed(split):
-            yield sequence.tokens, sequence.gen_start
+            yield sequence
             if (room := room - (len(sequence.tokens) - sequence.gen_start)) <= 0:
                 break
 

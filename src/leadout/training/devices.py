@@ -1,6 +1,8 @@
 """Where a process trains: on a CUDA device if it has one, and otherwise on the CPU."""
 
+import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -20,6 +22,16 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     else:
         native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+def flops_per_second(device: torch.device) -> float:
+    matrix = torch.ones(512, 512, dtype=fastest_dtype(device), device=device)
+    fastest = math.inf
+    for _ in range(20):
+        before = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # Reading a number waits for the device.
+        fastest = min(fastest, time.perf_counter() - before)
+    return 2 * 512**3 / fastest
 
 
 def project(inputs: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:

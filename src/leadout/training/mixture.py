@@ -29,7 +29,6 @@ _BATCH = 256
 _EPOCHS = 12
 _MAX_STEPS = 2000
 _NO_FLOORS = np.zeros(1, np.float32)
-_DEPTHS = 4
 
 _Replies = Iterable[tuple[CapturedSequence, Floats]]
 """Each with the taps that the network reads."""
@@ -78,7 +77,7 @@ def best_mixture(
 class Fitted(NamedTuple):
     scorer: Scorer
     hits: list[bool]
-    """For each example, whether its first choice is right."""
+    """For each position, whether its first choice at the root is right."""
 
 
 def fit_scorer(
@@ -89,7 +88,7 @@ def fit_scorer(
     seconds: float,
     seed: int = 0,
 ) -> Fitted | None:
-    """Gather examples for at most `seconds`, and fit. None if there are too few.
+    """Gather examples for `seconds`, or until there are enough, and fit. None if there are too few.
 
     `history` learns the target's predictions from each sequence after its turn, as it would while serving.
     """
@@ -97,21 +96,31 @@ def fit_scorer(
     features = np.zeros((MAX_EXAMPLES, _PLACES, FEATURES), np.float32)
     counts: list[int] = []
     labels: list[int] = []
-    for candidates, evidence, answer in _examples(replies, history, network):
+    roots: list[int] = []
+    for candidates, evidence, answer, depth in _examples(replies, history, network):
         if (tokens := candidates.tolist()) and np.isfinite(evidence).all():
+            roots += [len(labels)] * (not depth)
             features[len(labels), : len(tokens)] = evidence
             counts.append(len(tokens))
             labels.append(tokens.index(answer) if answer in tokens else _PLACES)
-        if len(labels) == MAX_EXAMPLES or time.monotonic() > deadline:
+        if len(labels) == MAX_EXAMPLES or (len(labels) >= MIN_EXAMPLES and time.monotonic() > deadline):
             break
     if len(labels) < MIN_EXAMPLES:
         return None
-    return _fit(features[: len(labels)], counts, labels, seed)
+    scorer = _fit(features[: len(labels)], counts, labels, seed)
+
+    def first_choice(index: int) -> int:
+        hidden = features[index, : counts[index]] @ scorer.hidden + scorer.bias
+        return int((hidden.clip(0) @ scorer.out).argmax())
+
+    return Fitted(scorer, [first_choice(index) == labels[index] for index in roots])
 
 
-def _examples(replies: _Replies, history: History, network: Network) -> Iterator[tuple[Tokens, Floats, int]]:
-    """What the drafter would see along the true text, with the target's likeliest token there."""
-    depths, tables = min(network.depth, _DEPTHS), (history.counts, history.predictions)
+def _examples(
+    replies: _Replies, history: History, network: Network
+) -> Iterator[tuple[Tokens, Floats, int, int]]:
+    """What the drafter would see along the true text, with the target's likeliest token and the depth."""
+    depths, tables = network.depth, (history.counts, history.predictions)
     first, nothing = np.zeros(1, np.int32), np.full((1, _drafting.HISTORY_CANDIDATES), -1, np.int32)
     for sequence, taps in replies:
         tokens, start = sequence.tokens.tolist(), sequence.gen_start
@@ -131,7 +140,7 @@ def _examples(replies: _Replies, history: History, network: Network) -> Iterator
                     described = _drafting.mixture_features(
                         *tables, state, tokens[anchor + 1 : position], forecast
                     )
-                    yield *described, int(top_ids[position - start, 0])
+                    yield *described, int(top_ids[position - start, 0]), depth
                 else:  # A recurrent network has to pass through the nodes between.
                     forecast(
                         depth, first, first, np.array(tokens[position - 1 : position], np.int32), nothing
@@ -143,7 +152,7 @@ def _examples(replies: _Replies, history: History, network: Network) -> Iterator
         state.teach(history.predictions, 1.0)
 
 
-def _fit(features: Floats, counts: list[int], labels: list[int], seed: int) -> Fitted:
+def _fit(features: Floats, counts: list[int], labels: list[int], seed: int) -> Scorer:
     inputs, answers = torch.from_numpy(features), torch.tensor(labels)
     present = torch.arange(_PLACES) < torch.tensor(counts)[:, None]
     mean, spread = inputs[present].mean(0), inputs[present].std(0).clamp_min(0.05)
@@ -163,7 +172,4 @@ def _fit(features: Floats, counts: list[int], labels: list[int], seed: int) -> F
         optimizer.step()
     with torch.no_grad():
         folded = hidden / spread[:, None]
-        bias = bias - mean @ folded
-        odds = torch.cat([(part @ folded + bias).relu() @ out for part in torch.split(inputs, 4096)])
-        hits = odds.masked_fill(~present, -torch.inf).argmax(1) == answers
-        return Fitted(Scorer(folded.numpy(), bias.numpy(), out.detach().numpy()), hits.tolist())
+        return Scorer(folded.numpy(), (bias - mean @ folded).numpy(), out.detach().numpy())

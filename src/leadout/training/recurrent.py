@@ -17,11 +17,12 @@ from leadout.drafters.recurrent import EPSILON, RecurrentWeights
 from leadout.progress import OnProgress, Progress, silent
 from leadout.training.batches import RecurringPhrases
 from leadout.training.dataset import count_tokens, counted_sample
-from leadout.training.devices import CPU, fastest_dtype, project
+from leadout.training.devices import CPU, computing_on, fastest_dtype, flops_per_second, project
 from leadout.training.initial import draft_vocabulary, gaussian, principal_head
+from leadout.training.mixture import MIN_EXAMPLES
 from leadout.training.objective import LOWEST_TEMPERATURE
 from leadout.training.optimizer import principal_directions
-from leadout.training.sizing import recurrent_width
+from leadout.training.sizing import MOST_DRAFT_TOKENS, recurrent_width
 from leadout.weights.checkpoint import Checkpoint
 
 FEWEST_TOKENS = 20_000
@@ -36,6 +37,8 @@ _BATCH_ROWS = (1024, 512, 256, 128)
 """By depth. A deeper step goes on from the first so many of the rows before it."""
 _RATE, _WARM_UP_STEPS, _DECAY_SHARE, _WEIGHT_DECAY = 0.003, 8, 0.8, 0.1
 _READING_SHARE = 0.4
+_SHARE_OF_PEAK = 0.3
+"""Of the processor's arithmetic, with the time for reading counted in."""
 
 _Replies = Iterator[tuple[CapturedSequence, Tensor]]
 """Each with the taps from which its tokens but the last were drawn."""
@@ -74,11 +77,25 @@ class _Examples(NamedTuple):
     """How many more rows its reply has."""
 
 
-def time_share(sequences: Sequence[CapturedSequence]) -> float:
-    """Of the training. Where the traffic was too varied to learn from, DSpark is only for other engines."""
-    sample = counted_sample(sequences)
-    tokens = sum(len(one.top_ids) for one in sample) * len(sequences) / max(len(sample), 1)
-    return 0.0 if tokens < FEWEST_TOKENS else 0.7 if any(one.synthetic for one in sample) else 0.3
+def share_of(
+    seconds: float,
+    train: Sequence[CapturedSequence],
+    dev: Sequence[CapturedSequence],
+    checkpoint: Checkpoint,
+    threads: int,
+) -> float:
+    """How much of the training's time it gets. 0 without enough data to train it, or to judge it."""
+    sample = counted_sample(train)
+    tokens = sum(len(one.top_ids) for one in sample) * len(train) / max(len(sample), 1)
+    if tokens < FEWEST_TOKENS or sum(len(one.top_ids) for one in counted_sample(dev)) < MIN_EXAMPLES / 2:
+        return 0.0
+    width = recurrent_width(checkpoint.architecture)
+    weights = width * (MOST_DRAFT_TOKENS + _TOKEN_FEATURES + (6 * _LAYERS + 2) * width)
+    flops = 6 * weights * sum(_BATCH_ROWS) / _BATCH_ROWS[0] * PASSES * min(tokens, MOST_TOKENS)
+    with computing_on(CPU, threads):
+        needed = flops / (_SHARE_OF_PEAK * flops_per_second(CPU))
+    # Where the traffic was too varied to learn from, DSpark is only for other engines.
+    return min(needed, (0.7 if any(one.synthetic for one in sample) else 0.3) * seconds)
 
 
 def train_recurrent(

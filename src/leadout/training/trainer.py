@@ -20,7 +20,7 @@ from leadout.progress import OnProgress, Progress, silent
 from leadout.training.batches import DataSampler, ReplySpan
 from leadout.training.checkpoints import CheckpointStore, CurvePoint, Trained, TrainingConfig, damaged
 from leadout.training.dataset import Dataset
-from leadout.training.devices import CPU, choose_device, computing_on, fastest_dtype
+from leadout.training.devices import CPU, choose_device, computing_on, flops_per_second
 from leadout.training.learner import Gradients, Learner, encode_state, first_state, load_state
 from leadout.training.objective import accepted_length
 from leadout.training.ranks import PATIENCE, Ranks, joined, prefer_loopback
@@ -75,7 +75,7 @@ def train_dspark(
             on_progress(Progress("resume", 1.0, f"after step {state.steps:,} and {state.seconds:.0f} s"))
         else:
             if config.steps is None:
-                flops = config.seconds * ranks.size * _flops_per_second(device)
+                flops = config.seconds * ranks.size * flops_per_second(device)
             else:
                 flops = config.steps * batches * _FLOPS_PER_BATCH
             size = choose_size(checkpoint.architecture, dataset.sampler.anchors, flops)
@@ -201,16 +201,6 @@ def _check(checkpoint: Checkpoint, config: TrainingConfig, threads: int, batches
             f"the starting drafter is for a model with hidden {start.config.hidden} and vocab "
             f"{start.config.vocab}, not {fit.hidden} and {fit.vocab}"
         )
-
-
-def _flops_per_second(device: torch.device) -> float:
-    matrix = torch.ones(512, 512, dtype=fastest_dtype(device), device=device)
-    fastest = math.inf
-    for _ in range(20):
-        before = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # Reading a number waits for the device.
-        fastest = min(fastest, time.perf_counter() - before)
-    return 2 * 512**3 / fastest
 
 
 _present: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
