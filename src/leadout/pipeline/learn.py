@@ -47,6 +47,8 @@ from leadout.training.destination import Captured, Destination
 _CAPTURE_SHARE = 0.65
 _TRAFFIC_SHARE = 0.35
 """Of the capture. By then it shows whether the traffic recurs."""
+_SYNTHETIC_A_MINUTE = 200
+"""Of the whole run. Two cores answer fewer, even with a small model."""
 _MAX_PASSES = 8
 _PROMPTS_A_MINUTE = 500
 _CHARACTERS_A_MINUTE = 1_000_000
@@ -99,7 +101,7 @@ def learn(
             _MAX_PASSES,
             cluster,
             traffic_seconds=_TRAFFIC_SHARE * _CAPTURE_SHARE * seconds,
-            synthetic=math.ceil(_PROMPTS_A_MINUTE * minutes * (workers or 1)),
+            synthetic=math.ceil(_SYNTHETIC_A_MINUTE * minutes * (workers or 1)),
         )
         captured = _capture(model, split.training, workspace, capturing, on_progress)
         left = max(seconds - workspace.record.capture_seconds, (1 - _CAPTURE_SHARE) * seconds)
