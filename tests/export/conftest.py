@@ -145,7 +145,9 @@ def recurring():
     def variant(sequence, number):
         fields = ("name", "gen_start", "first_row", "temperature", "top_ids", "top_logprobs", "taps")
         tokens = np.concatenate([np.int32([number]), sequence.tokens[1:]])
-        return SimpleNamespace(tokens=tokens, **{name: getattr(sequence, name) for name in fields})
+        return SimpleNamespace(
+            tokens=tokens, synthetic=False, **{name: getattr(sequence, name) for name in fields}
+        )
 
     def repeat(shards):
         sequences = [variant(one, number) for one in shards.split("train") for number in range(MIN_PROMPTS)]
