@@ -39,6 +39,7 @@ def counting(model):
             gen_start=PROMPT,
             first_row=0,
             temperature=0.0,
+            synthetic=False,
             top_ids=tokens[PROMPT:, None] + np.arange(20, dtype=np.int32),
             top_logprobs=np.tile(np.float32([0] + [-12] * 19), (len(tokens) - PROMPT, 1)),
             taps=lambda: codes[tokens],
