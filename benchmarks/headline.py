@@ -42,6 +42,8 @@ HERE = Path(__file__).resolve().parent
 ROWS = ("cold", "sampled", "learnt", "gsm8k", "demo", "large", "never-slower")
 SINGLE_TURN_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 BASELINE = "baseline"
+TRAINING_SHARE = 0.35
+"""Of the baseline's `learn`."""
 
 
 def spec_bench(path, modulus, remainder):
@@ -171,27 +173,24 @@ class Headline:
         return path
 
     def learn(self, name, texts, baseline=True):
-        """Each checkout learns its own bundle from the same prompts, unless the work folder has it."""
-        arguments, bundles = self.arguments, {}
+        """Unless the work folder has the bundles. The baseline trains on the same capture, for as long."""
+        arguments, here = self.arguments, ([sys.executable], os.environ)
         name = f"{name}-{Path(arguments.model).stem}-{arguments.minutes:g}min" + "-tuning" * arguments.tuning
-        pythons = {MIXTURE: ([sys.executable], os.environ)}
-        if baseline and arguments.baseline:
-            pythons[BASELINE] = python_of(arguments.baseline)
-        for who, (python, environment) in pythons.items():
-            out = arguments.work / (name if who == MIXTURE else f"{name}-{who}")
-            if not (out / "report.html").exists():
-                command = [
-                    *python,
-                    "-m",
-                    "leadout",
-                    "learn",
-                    arguments.model,
-                    self.write_prompts(name, texts),
-                ]
-                command += ["--minutes", arguments.minutes, "--threads", arguments.threads, "--out", out]
-                subprocess.run(list(map(str, command)), env=environment, check=True, stdout=sys.stderr)
-            bundles[who] = out / "drafter"
-        return bundles
+        out = arguments.work / name
+
+        def run(python, environment, *words):
+            command = [*python, "-m", "leadout", *words, "--threads", arguments.threads]
+            subprocess.run(list(map(str, command)), env=environment, check=True, stdout=sys.stderr)
+
+        if not (out / "report.html").exists():
+            options = ["--minutes", arguments.minutes, "--out", out, "--keep-data"]
+            run(*here, "learn", arguments.model, self.write_prompts(name, texts), *options)
+        if not (baseline and arguments.baseline):
+            return {MIXTURE: out / "drafter"}
+        if not (other := arguments.work / f"{name}-{BASELINE}").exists():
+            options = ["--minutes", TRAINING_SHARE * arguments.minutes, "--out", other]
+            run(*python_of(arguments.baseline), "train", out / "work/shards", *options)
+        return {MIXTURE: out / "drafter", BASELINE: other}
 
     def measure(self, title, source, questions, *, temperature=0.0, bundles=None):
         arguments, drafting = self.arguments, []
