@@ -99,6 +99,18 @@ def test_it_learns_a_reply_that_does_not_recur_only_if_that_is_synthetic(
         assert guessed(drafter(), one, 12) >= 10 if synthetic else guessed(drafter(), one, 12) <= 1
 
 
+def test_it_gets_time_only_with_synthetic_replies_and_no_more_than_it_needs(checkpoint, sequence_of):
+    real, made_up = (sequence_of(strides(0, 1)) for _ in range(2))
+    made_up.synthetic = True
+
+    def share(seconds, train, dev=10):
+        return recurrent.share_of(seconds, train, [real] * dev, checkpoint, 1)
+
+    assert share(100, [real] * 200) == share(100, [made_up] * 10) == share(100, [made_up] * 200, dev=1) == 0
+    assert share(1e-3, [made_up] * 200) == pytest.approx(0.7e-3)
+    assert 0 < share(1e9, [made_up] * 200) < 1e6
+
+
 def test_a_hidden_token_moves_no_logit_more_than_another():
     logits = torch.zeros(1, 6, requires_grad=True)
     recurrent.coarse_entropy(

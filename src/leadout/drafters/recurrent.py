@@ -179,9 +179,8 @@ class RecurrentNetwork:
         hidden = multiply(self._embedding, self._embed(tokens.tolist())) + states + self._bias
         for up, down in self._layers:
             both = multiply(up, hidden, self._gain, EPSILON)
-            gate, values = 0.5 * both[:, : down.columns], both[:, down.columns :]
-            hidden += multiply(
-                down, gate * (1 + np.tanh(gate)) * values
-            )  # SiLU, in a form that cannot overflow.
+            # SiLU, in a form that cannot overflow.
+            half, values = 0.5 * both[:, : down.columns], both[:, down.columns :]
+            hidden += multiply(down, half * (1 + np.tanh(half)) * values)
         outputs = multiply(self._outputs, hidden, self._gain, EPSILON)
         return outputs[:, : self._size + 1] + self._head_bias, outputs[:, self._size + 1 :]

@@ -26,7 +26,6 @@ from leadout.training.sizing import MOST_DRAFT_TOKENS, recurrent_width
 from leadout.weights.checkpoint import Checkpoint
 
 FEWEST_TOKENS = 20_000
-"""With fewer it learns too little to beat DSpark's counted start."""
 MOST_TOKENS = 600_000
 """At 2 KiB each."""
 PASSES = 3.0
@@ -36,7 +35,7 @@ _SAMPLED_ROWS, _ROWS_PER_SEQUENCE = 6000, 32
 _BATCH_ROWS = (1024, 512, 256, 128)
 """By depth. A deeper step goes on from the first so many of the rows before it."""
 _RATE, _WARM_UP_STEPS, _DECAY_SHARE, _WEIGHT_DECAY = 0.003, 8, 0.8, 0.1
-_READING_SHARE = 0.4
+_MOST_SHARE, _READING_SHARE = 0.7, 0.4
 _SHARE_OF_PEAK = 0.3
 """Of the processor's arithmetic, with the time for reading counted in."""
 
@@ -86,7 +85,10 @@ def share_of(
 ) -> float:
     """How much of the training's time it gets. 0 without enough data to train it, or to judge it."""
     sample = counted_sample(train)
-    tokens = sum(len(one.top_ids) for one in sample) * len(train) / max(len(sample), 1)
+    # On traffic that recurs, and so needed no synthetic replies, DSpark makes better use of the time.
+    if not any(one.synthetic for one in sample):
+        return 0.0
+    tokens = sum(len(one.top_ids) for one in sample) * len(train) / len(sample)
     if tokens < FEWEST_TOKENS or sum(len(one.top_ids) for one in counted_sample(dev)) < MIN_EXAMPLES / 2:
         return 0.0
     width = recurrent_width(checkpoint.architecture)
@@ -94,8 +96,7 @@ def share_of(
     flops = 6 * weights * sum(_BATCH_ROWS) / _BATCH_ROWS[0] * PASSES * min(tokens, MOST_TOKENS)
     with computing_on(CPU, threads):
         needed = flops / (_SHARE_OF_PEAK * flops_per_second(CPU))
-    # Where the traffic was too varied to learn from, DSpark is only for other engines.
-    return min(needed, (0.7 if any(one.synthetic for one in sample) else 0.3) * seconds)
+    return min(needed, _MOST_SHARE * seconds)
 
 
 def train_recurrent(
