@@ -45,8 +45,7 @@ def first_guesses(model, drafter, prompt, reply):
 def train_for(steps, model, shards, out, *, protected):
     with ExitStack() as patches:
         if not protected:
-            for module in ("drafters.recurrence", "training.batches"):
-                patches.enter_context(patch(f"leadout.{module}.MIN_PROMPTS", 1))
+            patches.enter_context(patch("leadout.drafters.recurrence.MIN_PROMPTS", 1))
         train_bundle(model.checkpoint, shards, out, TrainingPlan(60, threads=1, steps=steps))
     return read_bundle(out)
 

@@ -111,10 +111,12 @@ def tokens_by_part(root: Path, after: int = -1) -> dict[int, int]:
         }
 
 
-def served_texts(root: Path) -> Iterator[tuple[NDArray[np.int32], int]]:
+def served_texts(root: Path, parts: Container[int] | None = None) -> Iterator[tuple[NDArray[np.int32], int]]:
     """Each sealed sequence that is not synthetic, and where its reply starts."""
     with examining(f"cannot read the capture {root}"), holding_parts(root):
-        for folder in sealed_parts(root).values():
+        for folder in (
+            folder for number, folder in sealed_parts(root).items() if parts is None or number in parts
+        ):
             for name, receipt in read_part(folder).sequences.items():
                 if not (one := read_transcript(folder / name, receipt)).synthetic:
                     yield np.array(one.prompt_ids + one.gen_ids, np.int32), len(one.prompt_ids)

@@ -95,6 +95,14 @@ def recurring_ngrams(texts: Iterable[tuple[Tokens, int]]) -> dict[int, NgramCoun
     return found
 
 
+def recurring_hashes(prompts: Sequence[Tokens], phrases: Sequence[Hashes]) -> Hashes:
+    """Of the phrases in each prompt's reply, those that recur, in ascending order."""
+    hashes = np.concatenate([np.empty(0, np.uint64), *phrases])
+    conversations = np.repeat(conversation_ids(prompts), [len(part) for part in phrases])
+    places, counts = count_conversations(hashes, conversations)
+    return hashes[places[counts >= MIN_PROMPTS]]
+
+
 def recurring_share(texts: Iterable[tuple[Tokens, int]]) -> float:
     """How many of the replies' tokens end a phrase that recurs."""
     prompts, phrases = [], []
@@ -102,9 +110,7 @@ def recurring_share(texts: Iterable[tuple[Tokens, int]]) -> float:
         prompts.append(text[:reply_start])
         phrases.append(hash_rows(sliding_window_view(np.pad(text, (PHRASE - 1, 0)), PHRASE)[reply_start:]))
     hashes = np.concatenate([np.empty(0, np.uint64), *phrases])
-    conversations = np.repeat(conversation_ids(prompts), [len(part) for part in phrases])
-    places, counts = count_conversations(hashes, conversations)
-    return int(np.isin(hashes, hashes[places[counts >= MIN_PROMPTS]]).sum()) / max(len(hashes), 1)
+    return int(np.isin(hashes, recurring_hashes(prompts, phrases)).sum()) / max(len(hashes), 1)
 
 
 def merged(earlier: Mapping[int, NgramCounts], later: Mapping[int, NgramCounts]) -> dict[int, NgramCounts]:

@@ -1,6 +1,6 @@
 """The recurrent network: a state made from the newest taps, which takes in one drafted token at a time.
 
-It has no attention, so it trains ten times as fast as DSpark, and leaves copying to history.
+It has no attention, so it trains several times as fast as DSpark, and leaves copying to history.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from leadout.captures import CapturedSequence
 from leadout.drafters.dspark_weights import DSparkConfig
-from leadout.drafters.recurrence import MIN_PROMPTS, Hashes, conversation_ids, count_conversations, hash_rows
+from leadout.drafters.recurrence import Hashes, hash_rows, recurring_hashes
 from leadout.errors import TrainingError
 from leadout.weights.checkpoint import Checkpoint
 
@@ -31,11 +31,8 @@ class RecurringPhrases:
         for sequence in (one for one in sequences if not one.synthetic):
             prompts.append(sequence.tokens[: sequence.gen_start])
             phrases.append(self._phrases(sequence)[sequence.top_logprobs > _LIKELY])
-        hashes = np.concatenate([np.empty(0, np.uint64), *phrases])
-        conversations = np.repeat(conversation_ids(prompts), [len(part) for part in phrases])
-        places, counts = count_conversations(hashes, conversations)
         # The largest hash ends the list, so that every search lands inside it.
-        self._recurring = np.append(hashes[places[counts >= MIN_PROMPTS]], ~np.uint64(0))
+        self._recurring = np.append(recurring_hashes(prompts, phrases), ~np.uint64(0))
 
     def mask(self, sequence: CapturedSequence) -> NDArray[np.bool_]:
         """Which of its `top_ids` may be learnt: those that end such a phrase, or all if it is synthetic."""

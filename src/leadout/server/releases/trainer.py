@@ -18,9 +18,7 @@ from numpy.typing import NDArray
 
 from leadout.bundles import read_bundle, write_bundle
 from leadout.captures import ShardSet, assemble, open_shards
-from leadout.captures.capture_format import sealed_parts
-from leadout.captures.files import examining
-from leadout.captures.verification import holding_parts, read_part, read_transcript
+from leadout.captures.listing import served_texts
 from leadout.decoding.protocols import Floats
 from leadout.drafters.dspark_weights import DSparkWeights
 from leadout.drafters.history import HISTORY_FILE, History, Reply, stored_counts
@@ -117,7 +115,7 @@ def train_round(work: TrainingRound, capture: Path, checkpoint: Checkpoint, thre
     rivals = [files[RECURRENT_FILE]] if RECURRENT_FILE in files else []
 
     def history() -> History:
-        return _history(files, _replies_before(capture, plan.first_part), shards, checkpoint)
+        return _history(files, served_texts(capture, range(plan.first_part)), shards, checkpoint)
 
     if mixture := best_mixture(shards, history, trained.weights, rivals, checkpoint):
         files = {name: content for name, content in files.items() if name not in MIXTURE_FILES} | mixture
@@ -151,14 +149,6 @@ def _shards(work: TrainingRound, plan: RoundPlan, capture: Path) -> ShardSet:
     return assemble(
         capture, work.shards, quarantine_named_errors=True, dev_fraction=_DEV_FRACTION, parts=parts
     )
-
-
-def _replies_before(capture: Path, part: int) -> Iterator[Reply]:
-    with examining(f"cannot read the capture {capture}"), holding_parts(capture):
-        for folder in (folder for number, folder in sealed_parts(capture).items() if number < part):
-            for name, receipt in read_part(folder).sequences.items():
-                text = read_transcript(folder / name, receipt)
-                yield np.array(text.prompt_ids + text.gen_ids, np.int32), len(text.prompt_ids)
 
 
 def _history(
