@@ -30,7 +30,8 @@ endfunction()
 
 add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(PREFETCH -mprfchw)  # A no-op on the few processors that lack it.
+  # Prefetches for writing, which is a no-op on the few processors that lack it.
+  target_compile_options(_native PRIVATE -mprfchw)
   add_kernel_set(avx2 -mavx2 -mfma -mf16c)
   set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   add_kernel_set(avx512bw ${AVX512})

@@ -64,24 +64,26 @@ void attend(const Attention& job) {
       panel.strips[t] = {keys(block),
                          ahead < end_block ? keys(ahead) : values(first_block + ahead - end_block),
                          scores(block)};
-      for (int i = 0; i < count * kTile; i += kLanes) store(scores(block) + i, Floats{});
     }
-    panel.accumulate(count);
+    multiply_panels<F16>([=](int) { return panel; }, 0, 1, true, count);
   }
 
   float totals[kMaxQueries];
   for (int q = 0; q < count; ++q)
     totals[q] = weigh(job, job.queries[q], scores(0) + q * kTile, first_block * kTile, end_block * kTile);
 
-  for (int i = 0; i < count * dim; i += kLanes) store(vectors + i, Floats{});
-  for (int block = first_block; block < end_block; ++block) {
+  for (int run = first_block; run < end_block; run += kBlocksAhead) {
     for (int first = 0; first < dim; first += kTilesAtOnce * kTile) {
-      Panel<F16> panel{scores(block), kTile, 1, size_t(dim), kTile, smaller(kTile, slots - block * kTile)};
-      UNROLL for (int t = 0; t < kTilesAtOnce; ++t) {
-        const int i = smaller(first + t * kTile, dim - kTile);
-        panel.strips[t] = {values(block) + i, values(block + kBlocksAhead) + i * kTile, vectors + i * count};
-      }
-      panel.accumulate(count);
+      const auto panel_at = [&](int block) __attribute__((always_inline)) {
+        Panel<F16> panel{scores(block), kTile, 1, size_t(dim), kTile, smaller(kTile, slots - block * kTile)};
+        UNROLL for (int t = 0; t < kTilesAtOnce; ++t) {
+          const int i = smaller(first + t * kTile, dim - kTile);
+          panel.strips[t] = {values(block) + i, values(block + kBlocksAhead) + i * kTile,
+                             vectors + i * count};
+        }
+        return panel;
+      };
+      multiply_panels<F16>(panel_at, run, smaller(run + kBlocksAhead, end_block), run == first_block, count);
     }
   }
   for (int q = 0; q < count; ++q) {

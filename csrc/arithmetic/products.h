@@ -98,7 +98,7 @@ void multiply_floats(const Tiles& tiles, const Activations& x, float* sums) {
         const Stored* weights = reinterpret_cast<const Stored*>(tiles.data[t]) + done * kTile;
         panel.strips[i] = {weights, weights + kPrefetchBytes / sizeof(Stored), sums + t * x.rows * kTile};
       }
-      panel.accumulate(x.rows);
+      multiply_panels<Format>([=](int) { return panel; }, 0, 1, false, x.rows);
     }
   }
 }

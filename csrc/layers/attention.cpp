@@ -105,20 +105,21 @@ void AttentionLayers::cache_row(const Site& site, int row, float* keys, float* v
   }
 }
 
-// Groups are as large as leaves no thread idle. A query's result does not depend on its group.
+// Groups end where a thread's even share of the queries does. A query's result does not depend on its group.
 void AttentionLayers::group_queries(const SelfAttention& mixer) {
   const int threads = processor_.pool.threads();
-  const int64_t most =
-      std::min<int64_t>(kMaxQueries, (int64_t(rows_.size()) * mixer.heads + threads - 1) / threads);
+  const int64_t share = (int64_t(rows_.size()) * mixer.heads + threads - 1) / threads;
   groups_.clear();
   int first_row = 0;
+  int64_t room = share;
   for (const Segment& segment : segments_) {
     const int64_t queries = int64_t(segment.parents.size()) * mixer.heads / mixer.kv_heads;
-    const int64_t groups = queries ? (queries + most - 1) / most : 0;
     for (int kv_head = 0; kv_head < mixer.kv_heads; ++kv_head) {
-      for (int64_t group = 0; group < groups; ++group) {
-        const int first = int(queries * group / groups), end = int(queries * (group + 1) / groups);
-        groups_.push_back({first_row, kv_head, first, end - first});
+      for (int64_t first = 0, count; first < queries; first += count) {
+        const int64_t piece = std::min(queries - first, room);
+        count = piece / ((piece + kMaxQueries - 1) / kMaxQueries);
+        groups_.push_back({first_row, kv_head, int(first), int(count)});
+        room = room == count ? share : room - count;
       }
     }
     first_row += int(segment.parents.size());

@@ -1,6 +1,8 @@
 // Vectors of LANES 32-bit values, with what the compiler can do on any processor.
 #pragma once
 
+#include <utility>
+
 #include "kernel_set.h"
 
 #define INLINE inline __attribute__((always_inline))
@@ -25,16 +27,20 @@ struct Slice {
   Floats scale, offset;
 };
 
+// With memcpy in its place, GCC passes arrays of vectors through the stack.
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vector value;
+};
+
 template <class Vector>
 INLINE Vector load(const void* from) {
-  Vector vector;
-  __builtin_memcpy(&vector, from, sizeof vector);
-  return vector;
+  return static_cast<const Unaligned<Vector>*>(from)->value;
 }
 
 template <class Vector>
 INLINE void store(void* to, Vector vector) {
-  __builtin_memcpy(to, &vector, sizeof vector);
+  static_cast<Unaligned<Vector>*>(to)->value = vector;
 }
 
 template <class T>
@@ -55,16 +61,34 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 constexpr float kRounder = 12582912.0f;
 INLINE Ints nearest(Floats x) { return (Ints)(x + kRounder) - (Ints)splat(kRounder); }
 
+// Every kStep-th lane of a and then b, from kFirst on. Compilers make one shuffle of it.
+template <int kFirst, int kStep, class Vector>
+INLINE Vector pick_lanes(Vector a, Vector b) {
+  constexpr int kCount = sizeof a / 4;
+  return [=]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return Vector{(kFirst + kStep * kLane < kCount ? a : b)[(kFirst + kStep * kLane) % kCount]...};
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
 // Combines the lanes by halves, which takes far fewer steps than one by one.
-template <class Vector, class Combine>
+template <class Vector, class Combine, int kHalf = sizeof(Vector) / 8>
 INLINE auto fold_lanes(Vector x, Combine combine) {
-  if constexpr (sizeof x == 16) {
-    return combine(combine(x[0], x[2]), combine(x[1], x[3]));
+  if constexpr (kHalf == 0) {
+    return x[0];
   } else {
-    using Lane = decltype(+x[0]);
-    typedef Lane Half __attribute__((vector_size(sizeof x / 2)));
-    const char* bytes = reinterpret_cast<const char*>(&x);
-    return fold_lanes(combine(load<Half>(bytes), load<Half>(bytes + sizeof(Half))), combine);
+    return fold_lanes<Vector, Combine, kHalf / 2>(combine(x, pick_lanes<kHalf, 1>(x, x)), combine);
+  }
+}
+
+// Lane i combines all the lanes of vector(i), in some other order.
+template <int kCount = kLanes, class Make, class Combine>
+INLINE auto fold_each(Make vector, Combine combine, int first = 0) {
+  if constexpr (kCount == 1) {
+    return vector(first);
+  } else {
+    const auto a = fold_each<kCount / 2>(vector, combine, first);
+    const auto b = fold_each<kCount / 2>(vector, combine, first + kCount / 2);
+    return combine(pick_lanes<0, 2>(a, b), pick_lanes<1, 2>(a, b));
   }
 }
 
