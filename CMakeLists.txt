@@ -11,6 +11,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
   csrc/module.cpp csrc/dispatch.cpp csrc/pool.cpp csrc/linear.cpp csrc/packing.cpp csrc/decoder.cpp
+  csrc/draft_cell.cpp
   csrc/layers/attention.cpp csrc/layers/experts.cpp csrc/layers/layer.cpp csrc/layers/recurrent.cpp)
 target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE Threads::Threads)

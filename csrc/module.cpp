@@ -4,6 +4,7 @@
 #include "arrays.h"
 #include "decoder.h"
 #include "dispatch.h"
+#include "draft_cell.h"
 #include "packing.h"
 
 namespace leadout {
@@ -319,6 +320,46 @@ void bind_decoder(nb::module_& module) {
       });
 }
 
+void bind_draft_cell(nb::module_& module) {
+  nb::class_<DraftCell>(module, "DraftCell")
+      .def(nb::new_([](Weights mean, Weights scale, Linear fc, Linear embedding, std::vector<Mlp> layers,
+                       Linear head, Linear carry, float epsilon) {
+             DraftCell cell{mean, scale, fc, embedding, layers, head, carry, epsilon};
+             cell.check();
+             return cell;
+           }),
+           "mean"_a, "scale"_a, "fc"_a, "embedding"_a, "layers"_a, "head"_a, "carry"_a, "epsilon"_a)
+      .def("start",
+           [](const DraftCell& self, CpuBackend& processor, const std::vector<Array<const float, 2>>& taps) {
+             Weights last;
+             for (const auto& row : taps) {
+               require(row.shape(1) == size_t(self.hidden()) && row.size() >= self.mean.size(),
+                       "the taps do not match the cell");
+               last.insert(last.end(), row.data() + row.size() - self.mean.size(), row.data() + row.size());
+             }
+             auto states = allocate<float>({taps.size(), size_t(self.width())});
+             const Exclusive turn(processor);
+             self.start(processor, last.data(), int(taps.size()), states.data());
+             return states;
+           })
+      .def("step", [](const DraftCell& self, CpuBackend& processor, Array<const float, 2> before,
+                      const std::vector<size_t>& parents, Array<const float, 2> embeddings) {
+        const size_t rows = parents.size(), width = self.width();
+        require(before.shape(1) == width && embeddings.shape(0) == rows &&
+                    embeddings.shape(1) == size_t(self.hidden()),
+                "the rows do not match the cell");
+        auto states = allocate<float>({rows, width});
+        auto logits = allocate<float>({rows, size_t(self.head.matrix.rows)});
+        for (size_t row = 0; row < rows; ++row) {
+          require(parents[row] < before.shape(0), "no such state");
+          std::copy_n(before.data() + parents[row] * width, width, states.data() + row * width);
+        }
+        const Exclusive turn(processor);
+        self.step(processor, embeddings.data(), int(rows), states.data(), logits.data());
+        return std::pair(logits, states);
+      });
+}
+
 // Sampling has no CpuBackend, but rounds differently in each set, so it follows the same variable.
 const KernelSet* default_kernel_set() {
   const char* forced = std::getenv("LEADOUT_KERNELS");
@@ -348,5 +389,6 @@ NB_MODULE(_native, module) {
   leadout::bind_layers(module);
   leadout::bind_cache(module);
   leadout::bind_decoder(module);
+  leadout::bind_draft_cell(module);
   leadout::bind_sampling(module);
 }

@@ -250,7 +250,11 @@ std::pair<std::vector<int32_t>, std::vector<float>> mixture_features(const Histo
                                                                      const Head& head) {
   state.text.catch_up();
   Candidates candidates(&history, state, branch);
-  Wave wave{int(branch.size()), {0}, {(branch.empty() ? state.text.tokens() : branch).back()}, {-1}, {}};
+  Wave wave{int(branch.size()),
+            {0},
+            {(branch.empty() ? state.text.tokens() : branch).back()},
+            {branch.empty() ? -1 : 0},
+            {}};
   candidates.ask(wave);
   std::pair<std::vector<int32_t>, std::vector<float>> result;
   candidates.read(head.forecast(wave), 0, [&](size_t place, const HeadEvidence&, const float* features) {

@@ -3,12 +3,6 @@
 namespace leadout {
 namespace {
 
-void check(const Linear& linear, int64_t rows, int64_t columns) {
-  require(linear.matrix.rows == rows && linear.matrix.columns == columns,
-          "a layer's matrix has the wrong shape");
-  require(linear.bias.empty() || int64_t(linear.bias.size()) == rows, "a layer's bias has the wrong size");
-}
-
 void check(const Weights& weights, int64_t size) {
   require(int64_t(weights.size()) == size, "a layer's vector has the wrong size");
 }
@@ -21,13 +15,6 @@ void check_convolution(const Weights& weights, int64_t channels) {
   require(!weights.empty() && weights.size() % channels == 0, "a convolution has the wrong size");
 }
 
-void check(const Mlp& mlp, int hidden, int64_t experts) {
-  const int inner = mlp.down.matrix.columns;
-  check(mlp.gate, experts * inner, hidden);
-  check(mlp.up, experts * inner, hidden);
-  check(mlp.down, experts * hidden, inner);
-}
-
 // Each mixer's check returns the width of its result.
 int64_t check(const SelfAttention& mixer, int hidden, std::span<const Layer> earlier) {
   const int64_t dim = mixer.head_dim;
@@ -38,10 +25,10 @@ int64_t check(const SelfAttention& mixer, int hidden, std::span<const Layer> ear
               mixer.rope.short_frequencies.size() == mixer.rope.frequencies.size(),
           "the frequencies for short texts are not as many as the others");
   require(mixer.window >= 0, "a window cannot be negative");
-  check(mixer.q, mixer.heads * dim * (1 + mixer.gated), hidden);
+  check_shape(mixer.q, mixer.heads * dim * (1 + mixer.gated), hidden);
   if (mixer.k) {
-    check(*mixer.k, mixer.kv_heads * dim, hidden);
-    if (mixer.v) check(*mixer.v, mixer.kv_heads * dim, hidden);
+    check_shape(*mixer.k, mixer.kv_heads * dim, hidden);
+    if (mixer.v) check_shape(*mixer.v, mixer.kv_heads * dim, hidden);
   } else {
     require(size_t(mixer.kv_source) < earlier.size() && !mixer.v, "a layer has no keys");
     const auto* source = std::get_if<SelfAttention>(&earlier[mixer.kv_source].mixer);
@@ -59,10 +46,10 @@ int64_t check(const DeltaNet& mixer, int hidden, std::span<const Layer>) {
               mixer.key_dim % kTile == 0 && mixer.value_dim % kStrip == 0,
           "the delta net's heads have an unsupported shape");
   const int64_t values = int64_t(mixer.value_heads) * mixer.value_dim;
-  check(mixer.z, values, hidden);
-  check(mixer.qkv, int64_t(2) * mixer.key_heads * mixer.key_dim + values, hidden);
-  check(mixer.a, mixer.value_heads, hidden);
-  check(mixer.b, mixer.value_heads, hidden);
+  check_shape(mixer.z, values, hidden);
+  check_shape(mixer.qkv, int64_t(2) * mixer.key_heads * mixer.key_dim + values, hidden);
+  check_shape(mixer.a, mixer.value_heads, hidden);
+  check_shape(mixer.b, mixer.value_heads, hidden);
   check_convolution(mixer.conv, mixer.qkv.matrix.rows);
   check(mixer.decay, mixer.value_heads);
   check(mixer.dt_bias, mixer.value_heads);
@@ -71,7 +58,7 @@ int64_t check(const DeltaNet& mixer, int hidden, std::span<const Layer>) {
 }
 
 int64_t check(const ShortConv& mixer, int hidden, std::span<const Layer>) {
-  check(mixer.in, int64_t(3) * hidden, hidden);
+  check_shape(mixer.in, int64_t(3) * hidden, hidden);
   check_convolution(mixer.conv, hidden);
   return hidden;
 }
@@ -79,17 +66,30 @@ int64_t check(const ShortConv& mixer, int hidden, std::span<const Layer>) {
 void check(const Experts& experts, int hidden) {
   const int count = experts.router.matrix.rows;
   require(0 < experts.used && experts.used <= count, "a row cannot use that many experts");
-  check(experts.router, count, hidden);
-  check(experts.stacked, hidden, count);
+  check_shape(experts.router, count, hidden);
+  check_shape(experts.stacked, hidden, count);
   check(experts.router_norm, hidden);
   check(experts.norm, hidden);
   check_if_any(experts.scales, count);
   check_if_any(experts.output_norm, hidden);
   check_if_any(experts.shared_output_norm, hidden);
-  if (experts.shared_gate) check(*experts.shared_gate, 1, hidden);
+  if (experts.shared_gate) check_shape(*experts.shared_gate, 1, hidden);
 }
 
 }  // namespace
+
+void check_shape(const Linear& linear, int64_t rows, int64_t columns) {
+  require(linear.matrix.rows == rows && linear.matrix.columns == columns,
+          "a layer's matrix has the wrong shape");
+  require(linear.bias.empty() || int64_t(linear.bias.size()) == rows, "a layer's bias has the wrong size");
+}
+
+void check_shape(const Mlp& mlp, int hidden, int64_t experts) {
+  const int inner = mlp.down.matrix.columns;
+  check_shape(mlp.gate, experts * inner, hidden);
+  check_shape(mlp.up, experts * inner, hidden);
+  check_shape(mlp.down, experts * hidden, inner);
+}
 
 void check_layers(const Shape& shape, std::span<const Layer> layers) {
   const int hidden = shape.hidden;
@@ -97,19 +97,19 @@ void check_layers(const Shape& shape, std::span<const Layer> layers) {
   for (size_t index = 0; index < layers.size(); ++index) {
     const Layer& layer = layers[index];
     const auto check_mixer = [&](const auto& mixer) { return check(mixer, hidden, layers.first(index)); };
-    check(layer.mixer_output, hidden, std::visit(check_mixer, layer.mixer));
+    check_shape(layer.mixer_output, hidden, std::visit(check_mixer, layer.mixer));
     check(layer.mixer_norm, hidden);
     check(layer.mlp_norm, hidden);
     check_if_any(layer.mixer_output_norm, hidden);
     check_if_any(layer.feed_forward_output_norm, hidden);
     require(layer.mlp || layer.experts, "a layer needs an MLP or experts");
-    if (layer.mlp) check(*layer.mlp, hidden, 1);
+    if (layer.mlp) check_shape(*layer.mlp, hidden, 1);
     if (layer.experts) check(*layer.experts, hidden);
     require(layer.input.has_value() == layers[0].input.has_value(), "all layers have an input, or none");
     if (layer.input) {
       const int width = layers[0].input->projection.matrix.columns;
-      check(layer.input->gate, width, hidden);
-      check(layer.input->projection, hidden, width);
+      check_shape(layer.input->gate, width, hidden);
+      check_shape(layer.input->projection, hidden, width);
       check(layer.input->norm, hidden);
     }
   }

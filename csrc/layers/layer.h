@@ -92,6 +92,8 @@ struct Layer {
 
 // Throws unless every size fits every other, so that the arithmetic need not check.
 void check_layers(const Shape& shape, std::span<const Layer> layers);
+void check_shape(const Linear& linear, int64_t rows, int64_t columns);
+void check_shape(const Mlp& mlp, int hidden, int64_t experts);
 
 // Layers with a window have blocks of their own, so that old ones can be freed.
 enum BlockKind { kFull, kSliding };

@@ -1,5 +1,6 @@
 """The arithmetic that DSpark does once a round, and its implementation on the native kernels."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -50,8 +51,12 @@ class NativeBackbone:
         pack = packing(packer, dtype)
         self._pointer = pack(WeightBuffer.from_array(KEYS, tensors[KEYS])) if KEYS in tensors else None
         self._head = pack(WeightBuffer.from_array("lm_head", tensors["lm_head.weight"]))
-        # Taps have a few huge channels, whose cancellation eight bits would spoil.
-        self._fc = packer.pack(WeightBuffer.from_array("fc", tensors["fc.weight"]))
+        # Taps have a few huge channels, whose cancellation eight bits would spoil. A norm follows, so the
+        # weights can be scaled to where float16 holds the small ones too.
+        gain = 2.0 ** (14 - max(math.frexp(np.abs(tensors["fc.weight"]).max())[1], -8))
+        fc = WeightBuffer.from_array("fc", gain * tensors["fc.weight"])
+        self._fc = packer.pack(fc, DType.F32 if dtype is DType.F32 else DType.F16)
+        self._context_epsilon = gain**2 * config.norm_eps
         self._context_norm, self._norm = tensors["hidden_norm.weight"], tensors["norm.weight"]
         layers = {n: WeightBuffer.from_array(n, t) for n, t in tensors.items() if n.startswith("layers.")}
         self._stack = kernels.build_decoder(processor, _architecture(config, len(self._norm)), layers, pack)
@@ -62,8 +67,7 @@ class NativeBackbone:
 
     def read(self, caches: Sequence[kernels.KVCache], taps: Sequence[Floats]) -> Floats | None:
         features = self._processor.multiply(self._fc, np.concatenate(taps))
-        squares = np.einsum("ij,ij->i", features, features)[:, None] / features.shape[1]
-        features *= self._context_norm / np.sqrt(squares + self._config.norm_eps)
+        features = self._processor.rms_norm(features, self._context_norm, self._context_epsilon)
         chains = [cache.segment(range(ROOT, len(rows) - 1)) for cache, rows in zip(caches, taps, strict=True)]
         self._stack.write_kv(features, chains)
         return self._processor.multiply(self._pointer, features) if self._pointer else None

@@ -98,15 +98,15 @@ class _Wave(NamedTuple):
     """The nodes of the latest depth."""
 
     states: Floats
-    reach: Floats
+    reach: list[float]
     """The network's own probability of each node's branch."""
-    candidates: Tokens
+    candidates: list[list[int]]
     evidence: Floats
 
-    def reach_of(self, parents: Tokens, tokens: Tokens) -> Floats:
-        chosen = self.candidates[parents] == tokens[:, None]
-        reach: Floats = self.reach[parents] * (self.evidence[parents, :, 0] * chosen).sum(1)
-        return reach
+    def reach_of(self, parent: int, token: int) -> float:
+        if token not in (candidates := self.candidates[parent]):
+            return 0.0
+        return self.reach[parent] * self.evidence.item(parent, candidates.index(token), 0)
 
 
 class RecurrentNetwork:
@@ -123,64 +123,55 @@ class RecurrentNetwork:
     ) -> None:
         """`embed` gives rows of the target's embedding."""
         self.tap_layers, self._least_reach = config.tap_layers, least_reach
-        self._cpu, self._embed, self._size = cpu, embed, len(weights.token_ids)
+        self._cpu, self._embed = cpu, embed
         self._vocabulary = _drafting.DraftVocabulary(weights.token_ids, config.vocab)
-        tensors, packed = weights.tensors, packing(kernels.Packer(), dtype)
-
-        def pack(matrix: Floats) -> kernels.Matrix:
-            return packed(WeightBuffer.from_array(RECURRENT_FILE, matrix))
-
-        self._mean, self._scale = tensors["mean"], tensors["scale"]
-        self._bias, self._head_bias = tensors["bias"], tensors["head_bias"]
-        self._fc, self._embedding = pack(tensors["fc"]), pack(tensors["embedding"])
-        self._layers = [
-            (pack(up), pack(down)) for up, down in zip(tensors["up"], tensors["down"], strict=True)
-        ]
-        self._outputs = pack(np.vstack([tensors["head"], tensors["carry"]]))
-        self._tap_gain, self._gain = np.ones(config.hidden, np.float32), np.ones_like(self._bias)
+        self._cell = draft_cell(weights, dtype)
 
     def open(self) -> NewestTaps:
         return NewestTaps()
 
     def forecast(self, contexts: Sequence[NewestTaps], states: Sequence[_drafting.DraftState]) -> Forecast:
-        roots = self.roots(contexts)
+        roots = self._cell.start(self._cpu, [context.row for context in contexts])
         wave: _Wave | None = None
 
         def describe(
             depth: int, requests: Tokens, parents: Tokens, tokens: Tokens, asked: Tokens
         ) -> tuple[Tokens, Floats]:
             nonlocal wave
+            ids, places = tokens.tolist(), (parents if depth else requests).tolist()
             if not depth:
-                before, reach = roots[requests], np.ones(len(tokens), np.float32)
-            elif wave and (reach := wave.reach_of(parents, tokens)).max() >= self._least_reach:
-                before = wave.states[parents]
+                before, reach = roots, [1.0] * len(ids)
+            elif wave and max(reach := list(map(wave.reach_of, places, ids))) >= self._least_reach:
+                before = wave.states
             else:
-                wave, nothing = None, np.full((len(tokens), 1), -1, np.int32)
-                return nothing, np.zeros((*nothing.shape, _drafting.HEAD_FEATURES), np.float32)
-            logits, after = self.step(before, tokens)
-            # The confidence is the log-odds of the vocabulary against all other tokens.
-            for row in logits:
-                row[-1] = kernels.log_sum_exp(row[:-1]) - row[-1]
-            described = self._vocabulary.describe(logits, 0.0, depth, requests, tokens, asked, [], (0.0, 0.0))
-            wave = _Wave(after, reach, *described)
-            return described
+                wave, shape = None, (len(ids), 0, _drafting.HEAD_FEATURES)
+                return np.empty(shape[:2], np.int32), np.empty(shape, np.float32)
+            logits, after = self._cell.step(self._cpu, before, places, self._embed(ids))
+            candidates, evidence = self._vocabulary.describe(
+                logits, 0.0, depth, requests, tokens, asked, [], (0.0, 0.0)
+            )
+            wave = _Wave(after, reach, candidates.tolist(), evidence)
+            return candidates, evidence
 
         return describe
 
-    def roots(self, contexts: Sequence[NewestTaps]) -> Floats:
-        """The state before each request's newest token."""
-        taps = np.concatenate([context.row[-len(self._mean) :] for context in contexts])
-        taps = self._cpu.rms_norm(taps, self._tap_gain, EPSILON).reshape(-1, *self._mean.shape)
-        return self._cpu.multiply(self._fc, ((taps - self._mean) * self._scale).reshape(len(taps), -1))
 
-    def step(self, states: Floats, tokens: Tokens) -> tuple[Floats, Floats]:
-        """The logits after each token, and the states for its children."""
-        multiply = self._cpu.multiply
-        hidden = multiply(self._embedding, self._embed(tokens.tolist())) + states + self._bias
-        for up, down in self._layers:
-            both = multiply(up, hidden, self._gain, EPSILON)
-            # SiLU, in a form that cannot overflow.
-            half, values = 0.5 * both[:, : down.columns], both[:, down.columns :]
-            hidden += multiply(down, half * (1 + np.tanh(half)) * values)
-        outputs = multiply(self._outputs, hidden, self._gain, EPSILON)
-        return outputs[:, : self._size + 1] + self._head_bias, outputs[:, self._size + 1 :]
+def draft_cell(weights: RecurrentWeights, dtype: DType) -> kernels.DraftCell:
+    tensors, pack = weights.tensors, packing(kernels.Packer(), dtype)
+
+    def linear(matrix: Floats, bias: Sequence[float] = ()) -> kernels.Linear:
+        return kernels.Linear(pack(WeightBuffer.from_array(RECURRENT_FILE, matrix)), bias)
+
+    return kernels.DraftCell(
+        mean=tensors["mean"].ravel().tolist(),
+        scale=tensors["scale"].ravel().tolist(),
+        fc=linear(tensors["fc"]),
+        embedding=linear(tensors["embedding"], tensors["bias"].tolist()),
+        layers=[
+            kernels.Mlp(*map(linear, np.split(up, 2)), linear(down))
+            for up, down in zip(tensors["up"], tensors["down"], strict=True)
+        ],
+        head=linear(tensors["head"], tensors["head_bias"].tolist()),
+        carry=linear(tensors["carry"]),
+        epsilon=EPSILON,
+    )

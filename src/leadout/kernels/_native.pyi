@@ -183,6 +183,23 @@ class CacheTable:
     def set_state(self, state: _Floats) -> None: ...
     def set_journal(self, journal: _Floats) -> None: ...
 
+class DraftCell:
+    def __init__(
+        self,
+        mean: _Weights,
+        scale: _Weights,
+        fc: Linear,
+        embedding: Linear,
+        layers: Sequence[Mlp],
+        head: Linear,
+        carry: Linear,
+        epsilon: float,
+    ) -> None: ...
+    def start(self, processor: CpuBackend, taps: Sequence[_Floats], /) -> _Floats: ...
+    def step(
+        self, processor: CpuBackend, states: _Floats, parents: Sequence[int], embeddings: _Floats, /
+    ) -> tuple[_Floats, _Floats]: ...
+
 class Decoder:
     def __init__(self, processor: CpuBackend, shape: Shape, layers: Sequence[Layer], /) -> None: ...
     @property
