@@ -110,6 +110,18 @@ def test_a_losing_drafter_is_tried_on_few_requests_and_a_paying_one_on_all():
     assert budget.reach(16) == 16
 
 
+@pytest.mark.parametrize(("catching_up", "reach"), [(0.0, 16), (0.01, 2)])
+def test_where_rows_are_cheap_a_wrong_drafter_is_tried_on_few_if_catching_up_is_dear(catching_up, reach):
+    budget = Budget(curve(lambda rows: 0.015 + 0.0001 * rows))
+    for _ in range(60):
+        budget.record_drafts([[]] * 16, accepted=0, requests=16, drafting_seconds=0.001)
+    assert not budget.wants_drafts(16)
+    budget.record_drafts([[]] * 16, accepted=0, requests=16, drafting_seconds=0.001 + catching_up)
+    assert budget.reach(16) == reach
+    budget.record_drafts([[]] * reach, accepted=1, requests=16, drafting_seconds=0.001)
+    assert budget.reach(16) == 16
+
+
 def test_a_drafter_that_pays_only_for_many_requests_comes_back():
     def roomy(rows):
         return 0.015 + 0.0001 * rows

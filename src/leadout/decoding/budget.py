@@ -26,7 +26,7 @@ _LEAST_NOISE = 0.02**2
 _REFUTING = math.log(1.5)
 """Nothing makes a pass faster than it is. One that beats its estimate by this much shows that to be wrong."""
 _LONGEST_UNSEEN = 128
-_SETTLED, _SAMPLED_EVERY = 64, 4
+_SETTLED, _SAMPLED_EVERY = 64, 8
 """After so many passes, only one in so many of the usual widths is learnt from, since that takes time too."""
 
 
@@ -140,6 +140,7 @@ _FEWEST_ASKED = 2
 _PATIENCE, _FADING = 6, 0.2
 # As a share of a plain token's time. With cheaper rows, drafts that lose on a few requests may pay on all.
 _DEAR_ROW = 0.5
+_DEAR_CATCHING_UP = 0.1  # In plain steps, for all the requests.
 # In tokens. A source may lose the first before it rests, and may save up to the second.
 _FIRST_CREDIT, _MOST_CREDIT = 4.0, 12.0
 _SAFE_CREDIT, _SAFE_EVERY = 8.0, 5
@@ -174,7 +175,7 @@ class Budget:
         self._requests = 1
         self._rest = 0
         self._next_rest = 1
-        self._warm = False
+        self._warm = self._in_vain = False
         self._warm_drafting = 0.1
         self._reach = MAX_ROWS
         self._accounts: WeakKeyDictionary[Hashable, _Account] = WeakKeyDictionary()
@@ -194,13 +195,13 @@ class Budget:
     def reach(self, requests: int) -> int:
         """For how many of these requests to draft.
 
-        A drafter must first catch up on each one's text. So under a load that leaves little to gain, it is
-        tried on a few, and on more while it pays.
+        A drafter must first catch up on each one's text. So under a load that leaves little to gain, or after
+        it has caught up in vain, it is tried on a few, and on more while it pays.
         """
         if self._reach >= requests:
             return requests
         dear = self.costs.row_seconds(requests) > _DEAR_ROW * self.costs.seconds(requests) / requests
-        return self._reach if dear else requests
+        return self._reach if dear or self._in_vain else requests
 
     def consult(self, sources: Sequence[Hashable]) -> tuple[list[Hashable], Hashable | None]:
         """Which of these rest in this step, and which of the others is to be judged by it."""
@@ -288,6 +289,8 @@ class Budget:
         # A drafter's first call after a rest catches up on the text; it would not cost that every time.
         if self._warm:
             self._warm_drafting = drafting
+        catching_up = (drafting - self._warm_drafting) * requests / len(drafts)
+        self._in_vain = not accepted and (self._in_vain or catching_up > _DEAR_CATCHING_UP)
         spent = verifying + min(drafting, self._warm_drafting)
         self._spent = self._spent * memory + spent
         self._worth = self._worth * memory + worth
