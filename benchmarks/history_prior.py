@@ -1,16 +1,17 @@
 """Fits the formula in drafters/history_scorer.py, on the even ids of Spec-Bench and GSM8K's train split.
 
     python benchmarks/history_prior.py record MODEL question.jsonl rounds.jsonl [--temperature 0.7] ...
-    python benchmarks/history_prior.py fit rounds.jsonl ...
+    python benchmarks/history_prior.py fit MODEL rounds.jsonl ...
 
-`record` decodes with trees of a fixed width, and keeps each verified row's likeliest tokens. `fit` replays
-such records, so the features can change without running the model again, and prints the formula's
+`record` decodes with trees of a fixed width, and keeps what each verified row gave the head. `fit` replays
+such records, so the features can change without running the layers again, and prints the formula's
 coefficients beside the fitted ones. To try a further term, add it to the formula with a coefficient of 0.
 """
 
 import argparse
 import json
 import random
+from base64 import b64decode, b64encode
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +41,21 @@ class FixedWidth(CostCurve):
         pass
 
 
+class RecordingHead:
+    def __init__(self, head):
+        self.head, self.stream = head, None
+
+    def logits(self, processor, stream):
+        self.stream = stream
+        return self.head.logits(processor, stream)
+
+
 class Recording(Mixture):
     """For one request at a time."""
+
+    def __init__(self, target):
+        super().__init__(History())
+        self._head = target.head = RecordingHead(target.head)
 
     def start(self, key, prompt, sampling):
         super().start(key, prompt, sampling)
@@ -55,12 +69,12 @@ class Recording(Mixture):
 
     def observe(self, key, tree, logits):
         super().observe(key, tree, logits)
-        top, probabilities = _drafting.likeliest(logits)
-        self._rows = tree.tokens, tree.parents, top.tolist(), probabilities.astype(float).round(4).tolist()
+        self._rows = tree.tokens, tree.parents, b64encode(self._head.stream).decode()
 
     def advance(self, key, taps, tokens):
         super().advance(key, taps, tokens)
         self.record["rounds"] += [(self._rows, tokens)] if tokens else []
+        self._rows = None
 
 
 def record(arguments):
@@ -69,7 +83,8 @@ def record(arguments):
         rows = [{"question_id": 2 * n, "turns": [row["question"]]} for n, row in enumerate(rows)]
     even = [row for row in rows if row["question_id"] % 2 == 0]
     random.Random(0).shuffle(even)
-    model, drafter = Model(arguments.model, threads=arguments.threads), Recording(History())
+    model = Model(arguments.model, threads=arguments.threads)
+    drafter = Recording(model.target)
     engine = Engine(model.target, model.checkpoint.tokenizer, costs=FixedWidth(arguments.width))
     tokens = rounds = 0
     with arguments.out.open("w") as out:
@@ -83,7 +98,7 @@ def record(arguments):
     print(f"{tokens / rounds:.3f} tokens a round, over {rounds} rounds")
 
 
-def examples(records, patchy=False):
+def examples(target, records, patchy=False):
     """The candidates at each accepted node, the noise that the sampler gave them, and which one came next.
 
     With `patchy`, the counts know more than the predictions do, as from a bundle or after a restart.
@@ -107,19 +122,21 @@ def examples(records, patchy=False):
                 )
                 yield features, luck, [*tokens.tolist(), answer].index(answer)
             if rows and observed:
-                state.observe(rows[0], rows[1], np.int32(rows[2]), np.float32(rows[3]))
+                stream = np.frombuffer(b64decode(rows[2]), np.float32).reshape(len(rows[0]), -1)
+                logits = target.head.logits(target.processor, stream)
+                state.observe(rows[0], rows[1], *_drafting.likeliest(logits), logits)
             state.advance(generated)
             text += generated
         history.add(np.int32(text), len(one["prompt"]))
         state.teach(history.predictions, 1.0)
 
 
-def training_set(runs):
+def training_set(target, runs):
     """Runs are also replayed in stretches from cold, with a request that comes twice, and patchily."""
     stretches = [[*run[first : first + 6], run[first]] for run in runs for first in range(6, len(run), 24)]
     replays = [
-        *map(examples, runs + stretches),
-        *(examples(run, patchy=True) for run in runs + stretches[::2]),
+        *(examples(target, run) for run in runs + stretches),
+        *(examples(target, run, patchy=True) for run in runs + stretches[::2]),
     ]
     found = [one for replay in replays for one in replay if len(one[0])]
     features = np.zeros((len(found), PLACES, found[0][0].shape[1]), np.float32)
@@ -172,13 +189,15 @@ def main():
     recording.add_argument("out", type=Path)
     for name, default in (("first", 0), ("limit", 240), ("width", 6), ("threads", 1), ("temperature", 0.0)):
         recording.add_argument(f"--{name}", type=type(default), default=default)
-    commands.add_parser("fit").add_argument("records", type=Path, nargs="+")
+    fitting = commands.add_parser("fit")
+    fitting.add_argument("model")
+    fitting.add_argument("records", type=Path, nargs="+")
     arguments = parser.parse_args()
     if arguments.command == "record":
         record(arguments)
     else:
         runs = [list(map(json.loads, path.read_text().splitlines())) for path in arguments.records]
-        report(fit(*training_set(runs)))
+        report(fit(*training_set(Model(arguments.model).target, runs)))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ constexpr float kOwnWeight = 3;  // A repeat within the request says more than o
 constexpr float kNovelty = 2;    // Counts held back, for each distinct follower, for shorter contexts.
 constexpr float kFloor = 1e-4f;
 constexpr int kRunnersUp = 5;
+constexpr float kSharpness = 12;  // How fast a precedent's vote falls with its distance, in usual ones.
+constexpr float kUsualLead = 8;   // Of a candidate's logit in the row before, over the mean.
 
 float log_count(float count) { return count > 0 ? std::log(1 + count) : 0; }
 
@@ -59,6 +61,7 @@ Survey::Survey(const History& history, const DraftState& state, Tokens branch)
   read_rejected_rows(last_);
   read_counts(contexts);
   read_predictions(contexts);
+  if (branch.empty()) read_precedents();
   weigh();
   shared_.log_depth = log_count(branch.size());
   shared_.temperature = std::min(state.temperature, 1.0f);
@@ -143,9 +146,36 @@ void Survey::read_rejected_rows(int32_t last) {
   }
   for (int same = 0; same < 2; ++same) shared_.aligned_weight[same] = std::sqrt(aligned_weights_[same]);
   // What came second at the last position often comes first at this one.
-  for (const auto [token, probability] : std::span(state_.last_accepted).first(kRunnersUp)) {
+  for (const auto [token, probability] : std::span(state_.last_accepted.top).first(kRunnersUp)) {
     if (branch_.empty() && probability > 0.01f && token != last) tally_of(token).promise = 0.2f * probability;
   }
+}
+
+void Survey::read_precedents() {
+  if (!state_.last_accepted.fingerprint || !state_.usual_distance) return;
+  const Precedents* both[] = {&history_.predictions.precedents, &state_.precedents};
+  for (int whose = 0; whose < 2; ++whose) {
+    const auto matches = both[whose]->nearest(*state_.last_accepted.fingerprint, last_);
+    if (matches.empty()) continue;
+    const auto weight = [&](const Precedents::Match& match) {
+      return std::exp(kSharpness * (matches[0].distance - match.distance) / state_.usual_distance);
+    };
+    float total = 0;
+    for (const auto& match : matches) total += weight(match);
+    for (const auto& match : matches) {
+      for (const auto follower : match.precedent->followers) {
+        const float vote = weight(match) / total * follower.probability();
+        if (vote > 0.002f) tally_of(follower.token).precedent[whose] += vote;
+      }
+    }
+    shared_.precedent_likeness[whose] = std::exp(-2 * matches[0].distance / state_.usual_distance);
+  }
+}
+
+float Survey::foreseen(int32_t token) const {
+  if (size_t(token) >= state_.last_logits.size()) return 0;
+  const float lead = (state_.last_logits[token] - state_.last_accepted.fingerprint->mean) / kUsualLead;
+  return std::isnan(lead) ? 0 : (std::clamp(lead, -1.0f, 2.5f) - 1) / (1 + 0.5f * branch_.size());
 }
 
 void Survey::weigh() {
@@ -172,6 +202,9 @@ void Survey::weigh() {
     for (int same = 0; same < 2; ++same) tally.aligned[same] /= aligned_weights_[same] + 1e-9f;
     tally.promise += tally.probability + 0.02f * tally.likeness + tally.interpolated +
                      0.5f * tally.aligned[0] + tally.aligned[1];
+    for (int whose = 0; whose < 2; ++whose)
+      tally.promise += 2 * shared_.precedent_likeness[whose] * tally.precedent[whose];
+    tally.priority = tally.promise * std::exp(2 * foreseen(tokens_[index]));
     best_match = std::max(best_match, tally.match);
     shared_.counts.best_own_likeness = std::max(shared_.counts.best_own_likeness, tally.likeness);
     shared_.counts.best_probability = std::max(shared_.counts.best_probability, tally.probability);
@@ -186,7 +219,7 @@ std::vector<int32_t> Survey::candidates(size_t limit) const {
   std::iota(order.begin(), order.end(), 0);
   limit = std::min(limit, order.size());
   std::partial_sort(order.begin(), order.begin() + limit, order.end(),
-                    [&](int a, int b) { return tallies_[a].promise > tallies_[b].promise; });
+                    [&](int a, int b) { return tallies_[a].priority > tallies_[b].priority; });
   order.resize(limit);
   for (int32_t& index : order) index = tokens_[index];
   return order;
@@ -217,6 +250,9 @@ void Survey::describe(int32_t token, float* features) const {
   evidence.interpolated = tally.interpolated;
   evidence.log_interpolated = std::log(tally.interpolated + kFloor);
   for (int same = 0; same < 2; ++same) evidence.aligned[same] = std::sqrt(tally.aligned[same]);
+  for (int whose = 0; whose < 2; ++whose)
+    evidence.precedent[whose] = std::sqrt(tally.precedent[whose] * shared_.precedent_likeness[whose]);
+  evidence.foreseen = foreseen(token);
   const auto found = state_.expected.find(token);
   const Expectation expected =
       found == state_.expected.end() ? Expectation{} : found->second.at(int(state_.text.tokens().size()));

@@ -32,6 +32,10 @@ struct Evidence {
   float interpolated, log_interpolated, best_interpolated;
   // [after another token, after the same one]: the like of rejected rows that stood at this very position.
   float aligned[2], aligned_weight[2];
+  // [past requests, this one]: the like of the nearest precedents, and how near they are. At the root only.
+  float precedent[2], precedent_likeness[2];
+  // Its logit in the last accepted row, above their mean. What is about to be said shows there already.
+  float foreseen;
   float recently_expected, log_long_expected, log_frequency;
   float log_promise, best_promise;
   float log_depth, temperature, repeats_last, copying;
@@ -62,9 +66,9 @@ class Survey {
   using Counts = std::array<float, kLevels>;
   struct Tally {
     Counts past{}, own{};
-    float predicted[2][kPredictionLevels] = {}, aligned[2] = {};
+    float predicted[2][kPredictionLevels] = {}, aligned[2] = {}, precedent[2] = {};
     int match = 0, distance = 0;
-    float likeness = 0, probability = 0, interpolated = 0, promise = 0;
+    float likeness = 0, probability = 0, interpolated = 0, promise = 0, priority = 0;
   };
   struct BackOff {
     float past_weight, own_weight;
@@ -78,6 +82,8 @@ class Survey {
   void search_text(Tokens tail, const Contexts& contexts);
   void read_predictions(const Contexts& contexts);
   void read_rejected_rows(int32_t last);
+  void read_precedents();
+  float foreseen(int32_t token) const;
   void weigh();
 
   const History& history_;

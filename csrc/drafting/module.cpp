@@ -103,7 +103,8 @@ void bind_tables(nb::module_& module) {
 }
 
 void observe(DraftState& self, const TokenList& tokens, const std::vector<int>& parents,
-             Array<const int32_t, 2> top, Array<const float, 2> probabilities) {
+             Array<const int32_t, 2> top, Array<const float, 2> probabilities,
+             std::optional<Array<const float, 2>> logits) {
   const size_t count = checked(tokens).size(), width = top.shape(1);
   require(parents.size() == count && top.shape(0) == count && probabilities.shape(0) == count &&
               probabilities.shape(1) == width,
@@ -118,7 +119,12 @@ void observe(DraftState& self, const TokenList& tokens, const std::vector<int>& 
       rows.back().top[i] = {top(row, i), probability > 0 ? std::min(probability, 1.0f) : 0};
     }
   }
-  self.observe(std::move(rows));
+  SharedLogits shared;
+  if (logits) {
+    require(logits->shape(0) == count, "each row needs its logits");
+    shared = {{std::make_shared<Array<const float, 2>>(*logits), logits->data()}, logits->shape(1)};
+  }
+  self.observe(std::move(rows), std::move(shared));
 }
 
 void bind_state(nb::module_& module) {
@@ -137,7 +143,7 @@ void bind_state(nb::module_& module) {
              const Tokens text = self.text.tokens();
              return array_of(TokenList(text.begin(), text.end()), {text.size()});
            })
-      .def("observe", observe)
+      .def("observe", observe, "tokens"_a, "parents"_a, "top"_a, "probabilities"_a, "logits"_a = nb::none())
       .def("advance", [](DraftState& self, const TokenList& tokens) { self.advance(checked(tokens)); })
       .def("teach", &DraftState::teach)
       .def("evidence", [](DraftState& self, const NgramTable& counts, const Predictions& predictions,

@@ -1,16 +1,30 @@
 #include "perceptron.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace leadout {
 
 float Perceptron::forward(const float* features, float* scaled, float* __restrict units) const {
+  typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+  constexpr size_t kBlock = 16;
   const float *mean = weights_.data(), *scale = mean + inputs_, *hidden = scale + inputs_;
   const float *bias = hidden + inputs_ * units_, *out = bias + units_;
-  std::copy_n(bias, units_, units);
-  for (size_t i = 0; i < inputs_; ++i) {
-    const float x = scaled[i] = (features[i] - mean[i]) * scale[i];
-    for (size_t u = 0; u < units_; ++u) units[u] += x * hidden[i * units_ + u];
+  for (size_t i = 0; i < inputs_; ++i) scaled[i] = (features[i] - mean[i]) * scale[i];
+  // A block's sums stay in registers.
+  size_t first = 0;
+  for (; first + kBlock <= units_; first += kBlock) {
+    Four sums[kBlock / 4];
+    std::memcpy(sums, bias + first, sizeof sums);
+    for (size_t i = 0; i < inputs_; ++i) {
+      const Four* weights = reinterpret_cast<const Four*>(hidden + i * units_ + first);
+      for (size_t v = 0; v < kBlock / 4; ++v) sums[v] += scaled[i] * weights[v];
+    }
+    std::memcpy(units + first, sums, sizeof sums);
+  }
+  for (size_t u = first; u < units_; ++u) {
+    units[u] = bias[u];
+    for (size_t i = 0; i < inputs_; ++i) units[u] += scaled[i] * hidden[i * units_ + u];
   }
   float sum = 0;
   for (size_t u = 0; u < units_; ++u) sum += out[u] * (units[u] = std::max(units[u], 0.0f));

@@ -1,5 +1,7 @@
-// What the target expected after each row that it verified, accepted or not, kept by the row's context.
+// What the target expected after each row that it verified, accepted or not: by context, and row by row.
 #pragma once
+
+#include <unordered_map>
 
 #include "ngrams.h"
 #include "perceptron.h"
@@ -24,6 +26,7 @@ struct alignas(32) Prediction {
   static constexpr int kFollowers = 7, kMaxRows = 24;
   struct Follower {
     uint32_t token : 20, root : 12;  // The probability's square root, which is finer near zero.
+    static Follower of(Weighted one);
     float root_probability() const { return root / 4095.0f; }
     float probability() const { return root_probability() * root_probability(); }
   };
@@ -35,11 +38,59 @@ struct alignas(32) Prediction {
   Follower followers[kFollowers] = {};
 };
 
+// A few of a row's logits, less their mean. They are a projection of its hidden state, which all backends
+// give.
+struct Fingerprint {
+  static constexpr size_t kSize = 64;
+
+  Fingerprint() = default;
+  explicit Fingerprint(std::span<const float> logits);
+  // Squared.
+  float distance(const Fingerprint& other) const;
+
+  std::array<int8_t, kSize> values{};
+  float mean = 0;
+};
+
+struct Precedent {
+  Fingerprint before;  // Of the row that its token followed.
+  int32_t token;
+  uint32_t gap;  // Back to the last one with the same token, or 0.
+  Prediction::Follower followers[Prediction::kFollowers];
+};
+
+// The newest verified rows, one by one, to find where the target met the same token in a like state.
+class Precedents {
+ public:
+  struct Match {
+    const Precedent* precedent;
+    float distance;
+  };
+
+  explicit Precedents(size_t capacity) : capacity_(capacity) {}
+
+  void add(const Fingerprint& before, int32_t token, const Top& top);
+  void add(const Precedents& others);
+  // The nearest first, among the newest few dozen with this token.
+  std::vector<Match> nearest(const Fingerprint& before, int32_t token) const;
+
+ private:
+  void add(Precedent precedent);
+
+  size_t capacity_;
+  uint64_t added_ = 0;
+  std::vector<Precedent> ring_;
+  std::unordered_map<int32_t, uint64_t> newest_;
+};
+
 // What outlasts a request: a table of fixed size in which the rarest contexts make room, and the scorer.
 class Predictions {
  public:
   Predictions(size_t contexts, const Perceptron& prior)
-      : scorer(prior), slots_(contexts / kWays * kWays + kWays), mass_(kBuckets) {}
+      : scorer(prior),
+        precedents(contexts / 4 + 1),
+        slots_(contexts / kWays * kWays + kWays),
+        mass_(kBuckets) {}
 
   const Prediction* find(uint64_t hash) const;
   void prefetch(uint64_t hash) const { __builtin_prefetch(&slots_[first_way(hash)]); }
@@ -51,6 +102,7 @@ class Predictions {
   void add_mass(int32_t token, float mass);
 
   Perceptron scorer;
+  Precedents precedents;
 
  private:
   static constexpr size_t kWays = 2, kBuckets = 1 << 17, kCommonest = 5;

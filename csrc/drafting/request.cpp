@@ -10,7 +10,8 @@ namespace leadout {
 namespace {
 
 constexpr size_t kMaxOwnContexts = 1 << 16;  // About 6 MB. Later contexts of a very long reply are not kept.
-constexpr float kScorerRate = 0.001f, kTrustRate = 0.25f;
+constexpr size_t kMaxOwnPrecedents = 1 << 14;
+constexpr float kScorerRate = 0.0015f, kTrustRate = 0.25f;
 constexpr float kLeastTrust = -5, kMostTrust = 1;
 
 }  // namespace
@@ -45,12 +46,12 @@ Expectation Expectation::at(int later) const {
 
 DraftState::DraftState(Tokens prompt, float temperature, uint64_t seed, const Predictions* shared,
                        std::vector<float> trust)
-    : temperature(temperature), seed(seed), trust(std::move(trust)) {
+    : temperature(temperature), seed(seed), trust(std::move(trust)), precedents(kMaxOwnPrecedents) {
   text.append(prompt);
   if (shared) scorer = first_scorer_ = shared->scorer;
 }
 
-void DraftState::observe(std::vector<VerifiedRow> rows) {
+void DraftState::observe(std::vector<VerifiedRow> rows, SharedLogits logits) {
   const Tokens known = text.tokens();
   constexpr size_t kLongest = kOrders[kPredictionLevels - 1];
   const Tokens tail = known.last(std::min(known.size(), kLongest));
@@ -65,13 +66,16 @@ void DraftState::observe(std::vector<VerifiedRow> rows) {
       row.plausibility = 0;
       for (const Weighted one : parent.top) row.plausibility += one.token == row.token ? one.probability : 0;
     }
+    if (logits.vocab) row.fingerprint.emplace(logits.row(index));
+    if (const auto& before = (index ? rows[row.parent] : last_accepted).fingerprint)
+      precedents.add(*before, row.token, row.top);
     const Contexts contexts(Tokens(texts[index]).last(std::min(texts[index].size(), kLongest)));
     for (const uint64_t hash : contexts.all()) {
       if (predictions.size() < kMaxOwnContexts || predictions.contains(hash))
         predictions[hash].add(row.top, 1);
     }
   }
-  verified_ = std::move(rows);
+  verified_ = std::move(rows), logits_ = std::move(logits);
 }
 
 void DraftState::advance(Tokens generated) {
@@ -81,12 +85,17 @@ void DraftState::advance(Tokens generated) {
     return size_t(std::find_if(nodes.begin(), nodes.end(), is_child) - nodes.begin());
   };
   // Only the accepted path teaches, since a node's probability is conditional on its ancestors being right.
-  size_t node = 0, row = 0;
+  size_t node = 0, row = 0, last_row = 0;
   for (const int32_t token : generated) {
-    last_accepted = {};
+    const auto before = std::exchange(last_accepted, {}).fingerprint;
     if (node < scored.size()) learn(scored[node], token), node = child(scored, node, token);
     if (row < verified_.size()) {
-      for (const auto [likely, probability] : last_accepted = verified_[row].top) {
+      last_accepted = verified_[last_row = row];
+      if (before && last_accepted.fingerprint) {
+        const float distance = before->distance(*last_accepted.fingerprint);
+        usual_distance += (usual_distance ? 0.05f : 1) * (distance - usual_distance);
+      }
+      for (const auto [likely, probability] : last_accepted.top) {
         Expectation& one = expected[likely];
         one = one.at(verified_[row].position);
         one.recent += probability, one.lasting += probability, one.total += probability;
@@ -94,10 +103,12 @@ void DraftState::advance(Tokens generated) {
       row = child(verified_, row, token);
     }
   }
+  const auto logits = last_accepted.fingerprint ? logits_.row(last_row) : std::span<const float>();
+  last_logits.assign(logits.begin(), logits.end());
   text.append(generated);
   rejected.insert(rejected.end(), verified_.begin(), verified_.end());
   std::erase_if(rejected, [&](const VerifiedRow& one) { return one.position < int(text.tokens().size()); });
-  verified_.clear(), scored.clear();
+  verified_.clear(), scored.clear(), logits_ = {};
 }
 
 void DraftState::learn(const ScoredNode& node, int32_t answer) {
@@ -126,6 +137,7 @@ void DraftState::learn(const ScoredNode& node, int32_t answer) {
 void DraftState::teach(Predictions& shared, float share) const {
   for (const auto& [hash, prediction] : predictions) shared.add(hash, prediction);
   for (const auto& [token, expectation] : expected) shared.add_mass(token, expectation.total);
+  shared.precedents.add(precedents);
   if (scorer) shared.scorer.add_change(*first_scorer_, *scorer, share);
 }
 

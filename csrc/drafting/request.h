@@ -1,6 +1,7 @@
 // All that drafting knows of one request. None of it reaches another until `teach` is called.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <unordered_map>
 
@@ -34,6 +35,7 @@ struct VerifiedRow {
   int32_t token;
   int parent;
   Top top;
+  std::optional<Fingerprint> fingerprint = {};
   int position = 0;        // Of the token that it predicts.
   float plausibility = 1;  // Of its own token, by its parent's row.
 };
@@ -55,13 +57,20 @@ struct ScoredNode {
   std::vector<float> by_source = {};     // [source, candidate]: its part of the pooled probability.
 };
 
+// Of all the rows of a tree, or empty where only their likeliest tokens are known.
+struct SharedLogits {
+  std::shared_ptr<const float> values;
+  size_t vocab = 0;
+  std::span<const float> row(size_t index) const { return {values.get() + index * vocab, vocab}; }
+};
+
 struct DraftState {
   // `trust` has the logarithm of each source's weight in the pool, history's first.
   DraftState(Tokens prompt, float temperature, uint64_t seed, const Predictions* shared,
              std::vector<float> trust);
 
   // Takes a verified tree, whose first row is the newest token, before the text advances along it.
-  void observe(std::vector<VerifiedRow> rows);
+  void observe(std::vector<VerifiedRow> rows, SharedLogits logits);
   void advance(Tokens generated);
   // `share` is how much of the scorer's change to pass on.
   void teach(Predictions& shared, float share) const;
@@ -74,7 +83,11 @@ struct DraftState {
   std::unordered_map<uint64_t, Prediction> predictions;
   std::unordered_map<int32_t, Expectation> expected;
   std::vector<VerifiedRow> rejected;  // Those that predict a position which is still to come.
-  Top last_accepted = {};
+  Precedents precedents;
+  // The row that chose the newest token. Without its fingerprint, the logits are empty.
+  VerifiedRow last_accepted = {};
+  std::vector<float> last_logits;
+  float usual_distance = 0;  // Between the fingerprints of successive rows.
   std::vector<ScoredNode> scored;
   float copying = 0;  // The recent share of tokens that repeated a phrase of the text.
 
@@ -83,6 +96,7 @@ struct DraftState {
 
   std::optional<Perceptron> first_scorer_;
   std::vector<VerifiedRow> verified_;
+  SharedLogits logits_;
 };
 
 }  // namespace leadout

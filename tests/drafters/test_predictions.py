@@ -75,6 +75,45 @@ def test_a_rejected_row_is_drafted_from_at_once_and_by_others_only_after_the_req
     assert next(drafter.propose([1])[0]).token == 51
 
 
+def in_state(state, expected):
+    """A row of logits. Those of the unlikely tokens say which state the target is in."""
+    return np.random.default_rng(state).standard_normal(320, np.float32) + 20 * (np.arange(320) == expected)
+
+
+def step(drafter, key, newest, logits):
+    drafter.observe(key, Tree([newest], [ROOT], [], 0), logits[None])
+    drafter.advance(key, NO_TAPS, [int(logits.argmax())])
+
+
+def meet_seven(drafter, key, state):
+    """The text is the same in every state."""
+    drafter.start(key, [1, 2], Sampling())
+    step(drafter, key, 2, in_state(0, 3))
+    step(drafter, key, 3, in_state(state, 7))
+
+
+@pytest.mark.parametrize("contexts", [4096, 128])
+def test_after_the_same_text_it_drafts_what_followed_in_the_like_state(contexts):
+    """The smaller history holds nine rows, so its newest have replaced older ones."""
+    drafter = Mixture(History(contexts))
+    for state in [1, 2, 3] * 4:
+        meet_seven(drafter, 0, state)
+        step(drafter, 0, 7, in_state(9, 100 + state))
+        drafter.finish(0)
+    for state in (1, 2, 3):
+        meet_seven(drafter, state, state)
+        assert next(drafter.propose([state])[0]).token == 100 + state
+
+
+@pytest.mark.parametrize("foreseen", [40, 41])
+def test_a_token_that_stood_high_in_the_row_before_is_drafted_first(foreseen):
+    drafter, logits = Mixture(History(4096)), in_state(0, 7)
+    logits[200:220], logits[foreseen] = 15, 12  # Outside the ten likeliest.
+    drafter.start(0, [7, 40, 7, 41, 2], Sampling())
+    step(drafter, 0, 2, logits)
+    assert next(drafter.propose([0])[0]).token == foreseen
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_row_that_is_not_finite_teaches_nothing(value):
     drafter = Mixture(history := History(4096))

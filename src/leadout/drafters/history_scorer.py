@@ -17,32 +17,46 @@ from leadout.kernels import _drafting
 # "Past" is earlier replies, and "own" is the request's text. Lengths and counts enter as log(1 + n), and
 # predicted probabilities as their square roots.
 BY_COUNTS = {
-    "constant": -4.2,
-    "probability": 2.6,  # By back-off over the past and own counts.
-    "past_order": 0.3,  # The longest context that it followed in the past,
-    "past_count": 0.3,  # and how often.
-    "best_past_order": 0.65,  # The longest context that the past knows at all.
-    "own_uses": 0.6,  # How often it occurs in the own text,
-    "own_recency": 0.2,  # and how far back the closest match lies: a far one is a quotation.
-    "rows_own_1": -0.5,  # How often the target has predicted after this token. Then the other sum knows more.
-    "log_frequency": -0.1,  # A common token is a candidate by chance.
-    "log_promise": 0.45,  # All sources' probabilities of it, added up,
-    "best_promise": 1.05,  # and the best such sum, which is high where the text is easy.
+    "constant": -4.25,
+    "probability": 2.65,  # By back-off over the past and own counts.
+    "log_probability": 0.17,
+    "past_count": 0.12,  # How often it followed its longest context in the past.
+    "best_past_order": 0.75,  # The longest context that the past knows at all.
+    "own_count": 0.1,  # How often it followed its longest own match,
+    "own_likeness": 0.25,  # how good that is if gaps are allowed,
+    "own_recency": 0.15,  # and how far back it lies: a far one is a quotation.
+    "own_uses": 0.45,  # How often it occurs in the own text.
+    "predicted_past_1": 0.5,  # What the target gave it in the past after the same token,
+    "predicted_past_2": 0.6,  # and after the same two.
+    "predicted_own_1": 0.35,
+    "rows_own_1": -0.45,  # How often the target has predicted after this token. Then the other sum knows more,
+    "likeness_own": -1.1,  # as it does with a near precedent.
+    "aligned_other": 1.0,  # What a rejected row gave it at this very position, after another token.
+    "foreseen": 0.9,  # Its logit in the last accepted row.
+    "log_frequency": -0.11,  # A common token is a candidate by chance.
+    "log_promise": 0.08,  # All sources' probabilities of it, added up,
+    "best_promise": 0.85,  # and the best such sum, which is high where the text is easy.
+    "log_depth": 0.1,  # So is a text in which the drafts before it were right.
 }
 BY_PREDICTIONS = {
     "constant": -2.1,
-    "predicted_own_1": 1.95,  # What the target gave it in this request after the same token,
-    "predicted_own_2": 1.0,  # and after the same two.
-    "aligned_same": 2.05,  # What a rejected row gave it at this very position, after the same token.
-    "log_interpolated": 0.1,  # By back-off over all predictions.
-    "past_count": 0.2,
-    "own_uses": 0.3,
-    "own_recency": 0.15,
-    "own_count": -0.55,  # How often it followed its longest own match, which the promise overrates.
-    "best_own_order": -0.6,  # The longest own match. With a long one, the other sum knows more,
-    "best_own_likeness": 0.4,  # but less so if the match has gaps.
-    "log_promise": 0.35,
-    "best_promise": 1.15,
+    "predicted_own_1": 1.7,
+    "predicted_own_2": 1.25,
+    "predicted_own_3": 0.5,
+    "precedent_past": 0.85,  # What the target gave it after the same token, in like states.
+    "precedent_own": 1.45,
+    "aligned_other": 1.0,
+    "aligned_same": 2.05,
+    "log_interpolated": 0.16,  # By back-off over all predictions.
+    "foreseen": 0.95,
+    "past_count": 0.27,
+    "own_recency": 0.18,
+    "own_order": -0.75,  # Its longest own match, which the promise overrates,
+    "best_own_order": -0.4,  # and the longest of all. With a long one, the other sum knows more.
+    "repeats_last": -1.25,
+    "log_promise": 0.3,
+    "best_promise": 0.8,
+    "log_depth": 0.75,
 }
 
 # Each kind of feature has a typical value and spread, so that all learn at about the same rate.
@@ -60,6 +74,8 @@ FEATURES = {
     "log_interpolated": _LOG_SHARE,
     "best_interpolated": _SIZE,
     **dict.fromkeys(("aligned_other", "aligned_same", "aligned_weight_other", "aligned_weight_same"), _SHARE),
+    **dict.fromkeys(("precedent_past", "precedent_own", "likeness_past", "likeness_own"), _SHARE),
+    "foreseen": _SHARE,
     "recently_expected": _SHARE,
     "log_long_expected": _LOG_SUM,
     "log_frequency": _LOG_SHARE,
@@ -69,7 +85,7 @@ FEATURES = {
 }
 """In the order of `Evidence` in csrc/drafting/evidence.h."""
 
-_FREE_UNITS = 29
+_FREE_UNITS = 13
 _NOISE = 0.3
 """The spread of their first weights. Their outputs learn at a rate that grows with its square."""
 

@@ -135,8 +135,8 @@ class Mixture:
 
     def observe(self, key: int, tree: Tree, logits: Floats) -> None:
         if self._history:
-            top = _drafting.likeliest(np.ascontiguousarray(logits))
-            self._sessions[key].state.observe(tree.tokens, tree.parents, *top)
+            logits = np.ascontiguousarray(logits)
+            self._sessions[key].state.observe(tree.tokens, tree.parents, *_drafting.likeliest(logits), logits)
 
     def advance(self, key: int, taps: Floats, tokens: Sequence[int]) -> None:
         session = self._sessions[key]
