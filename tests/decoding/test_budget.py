@@ -110,7 +110,7 @@ def test_a_losing_drafter_is_tried_on_few_requests_and_a_paying_one_on_all():
     assert budget.reach(16) == 16
 
 
-@pytest.mark.parametrize(("catching_up", "reach"), [(0.0, 16), (0.01, 2)])
+@pytest.mark.parametrize(("catching_up", "reach"), [(0.0, 16), (0.01, 8)])
 def test_where_rows_are_cheap_a_wrong_drafter_is_tried_on_few_if_catching_up_is_dear(catching_up, reach):
     budget = Budget(curve(lambda rows: 0.015 + 0.0001 * rows))
     for _ in range(60):

@@ -289,8 +289,9 @@ class Budget:
         # A drafter's first call after a rest catches up on the text; it would not cost that every time.
         if self._warm:
             self._warm_drafting = drafting
-        catching_up = (drafting - self._warm_drafting) * requests / len(drafts)
-        self._in_vain = not accepted and (self._in_vain or catching_up > _DEAR_CATCHING_UP)
+        else:
+            self._in_vain = (drafting - self._warm_drafting) * requests / len(drafts) > _DEAR_CATCHING_UP
+        self._in_vain &= not accepted
         spent = verifying + min(drafting, self._warm_drafting)
         self._spent = self._spent * memory + spent
         self._worth = self._worth * memory + worth

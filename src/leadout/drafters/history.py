@@ -23,7 +23,7 @@ Reply = tuple[Tokens, int]
 
 HISTORY_FILE = "history.safetensors"
 MAX_CONTEXTS = 1 << 21
-"""At 32 bytes each. Predictions are kept for a quarter as many, also at 32 bytes, and a 16th as many rows at 104."""
+"""At 32 bytes each. Predictions are kept for a quarter as many at 32, and a 16th as many rows at 104."""
 MAX_STORED_TOKENS = 1 << 22
 """Of the replies that a history is built from."""
 _VERSION = 2

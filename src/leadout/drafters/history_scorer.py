@@ -29,7 +29,7 @@ BY_COUNTS = {
     "predicted_past_1": 0.5,  # What the target gave it in the past after the same token,
     "predicted_past_2": 0.6,  # and after the same two.
     "predicted_own_1": 0.35,
-    "rows_own_1": -0.45,  # How often the target has predicted after this token. Then the other sum knows more,
+    "rows_own_1": -0.45,  # How often the target predicted after this token. Then the other sum knows more,
     "likeness_own": -1.1,  # as it does with a near precedent.
     "aligned_other": 1.0,  # What a rejected row gave it at this very position, after another token.
     "foreseen": 0.9,  # Its logit in the last accepted row.
