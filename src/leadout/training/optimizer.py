@@ -9,6 +9,7 @@ from torch import Tensor
 
 from leadout.drafters.dspark_weights import CONFIDENCE, CONFIDENCE_BIAS, FC, HEAD, MARKOV_IN, MARKOV_OUT
 from leadout.drafters.pointer import BIASES, GATE, KEYS, QUERY
+from leadout.training.devices import fastest_dtype
 
 DIRECTIONS = 128
 
@@ -138,11 +139,15 @@ class Optimizer:
             parameter.sub_(self.whitening.pull_back(update) if name == FC else update, alpha=size)
 
     def _turn(self, name: str, matrix: Tensor, *, back: bool = False) -> Tensor:
-        for axis in _turned_axes(name, matrix):
-            basis = self.memory[f"{name}:basis{axis}"]
+        if not (axes := _turned_axes(name, matrix)):
+            return matrix
+        # In float32 these products would take a third of the step.
+        matrix = matrix.to(fastest_dtype(matrix.device))
+        for axis in axes:
+            basis = self.memory[f"{name}:basis{axis}"].to(matrix.dtype)
             basis = basis.T if back else basis
             matrix = matrix @ basis if axis else basis.T @ matrix
-        return matrix
+        return matrix.float()
 
     def _follow_basis(self, name: str, gradient: Tensor, count: int) -> None:
         axes = _turned_axes(name, gradient)
