@@ -168,7 +168,7 @@ def draft_cell(weights: RecurrentWeights, dtype: DType) -> kernels.DraftCell:
         fc=linear(tensors["fc"]),
         embedding=linear(tensors["embedding"], tensors["bias"].tolist()),
         layers=[
-            kernels.Mlp(*map(linear, np.split(up, 2)), linear(down))
+            kernels.Mlp(linear(up[: len(up) // 2]), linear(up[len(up) // 2 :]), linear(down))
             for up, down in zip(tensors["up"], tensors["down"], strict=True)
         ],
         head=linear(tensors["head"], tensors["head_bias"].tolist()),
