@@ -199,6 +199,16 @@ def test_costs_follow_the_real_passes_and_shrug_off_an_interruption():
             assert costs.seconds(rows) == pytest.approx(slowdown * machine(rows), rel=0.06)
 
 
+def test_a_level_that_keeps_jumping_does_not_bend_the_curve():
+    costs, generator, level, rows = CostCurve(), random.Random(0), 1, 1
+    for _ in range(1000):
+        level = generator.choice([1, 1.3, 2]) if generator.random() < 0.05 else level
+        rows = generator.randint(1, 9) if generator.random() < 0.3 else rows
+        costs.observe(rows, level * machine(rows) * generator.lognormvariate(0, 0.03))
+    for rows in range(2, 10):
+        assert costs.seconds(rows) / costs.seconds(1) == pytest.approx(machine(rows) / machine(1), rel=0.03)
+
+
 def disturbed(slow_passes, slowdown):
     """Costs that see these passes, by number, take so many times as long."""
     costs, numbers = CostCurve(), count(1)

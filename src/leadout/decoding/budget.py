@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -16,26 +17,24 @@ MAX_ROWS = 256
 _ROWS = np.arange(MAX_ROWS + 2).clip(1)
 _KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 26, 32, 48, 64, 128, MAX_ROWS + 1])
 _STRETCHES = np.diff(np.log(_KNOTS))
-_BASIS = np.c_[np.ones(len(_ROWS)), (np.log(_ROWS[:, None] / _KNOTS[:-1])).clip(0, _STRETCHES)]
-"""From one row's log-time, and the log-log slope between each two knots, to each width's log-time."""
-_NEIGHBOURS = 0.85 ** np.abs(np.subtract.outer(*[np.arange(len(_STRETCHES))] * 2))
-_SLOPE_DOUBT = np.pad(0.5**2 * _NEIGHBOURS, (1, 0))
-_FORGETTING = 1 / 1000
-"""For each pass that is learnt from, so that a width which once seemed dear is tried again."""
-_LEAST_NOISE = 0.02**2
-_REFUTING = math.log(1.5)
-"""Nothing makes a pass faster than it is. One that beats its estimate by this much shows that to be wrong."""
+_BASIS = np.log(_ROWS[:, None] / _KNOTS[:-1]).clip(0, _STRETCHES)
+"""From the log-log slope between each two knots to each width's log-time, less one row's."""
+_NEIGHBOURS = 0.95 ** np.abs(np.subtract.outer(*[np.arange(len(_STRETCHES))] * 2))
+_SLOPE_PRECISION = np.linalg.inv(0.4**2 * _NEIGHBOURS)
+_REMEMBERED = 1024
+_FIRST_NOISE, _LEAST_NOISE = 0.1, 0.02
+_LEVEL_PASSES = 9
 _LONGEST_UNSEEN = 128
-_SETTLED, _SAMPLED_EVERY = 64, 8
-"""After so many passes, only one in so many of the usual widths is learnt from, since that takes time too."""
+_SETTLED = 32
+"""The curve is fitted after each of so many passes. Later only once in so many, or after an unusual width."""
 
 
 class CostCurve:
     """What a pass costs on this machine, by its number of rows, learnt from the passes themselves.
 
     So it prices real tokens at their real context, whatever the curve's shape: flat and then steep for a
-    dense model, steep and then flat with experts. A Kalman filter tracks a level, which drifts with the
-    context and the machine's other work, and slopes, which hardly do. Rows start cheap, so they get tried.
+    dense model, steep and then flat with experts. The level jumps with the context and the machine's other
+    work, so the shape is fitted only to the ratios of successive passes. Rows start cheap, so they get tried.
     """
 
     def __init__(self, seconds_by_rows: Mapping[int, float] | None = None) -> None:
@@ -46,10 +45,11 @@ class CostCurve:
             self._prior = np.interp(_ROWS, rows, seconds) + slope * (_ROWS - rows[-1]).clip(0)
         else:
             self._prior = 0.01 * np.hypot(1, _ROWS / 10)
-        self._state = np.zeros(_BASIS.shape[1])
-        self._doubt = _SLOPE_DOUBT.copy()
-        self._noise = 0.1**2
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED)
+        self._excess = np.zeros(len(_ROWS))
+        """Each width's log-time above the prior's."""
         self._passes = 0
+        self._faded_beside: int | None = None
         self._seen_at = dict.fromkeys(range(MAX_ROWS + 1), 0) if seconds_by_rows else {}
         self._tabulate()
 
@@ -74,56 +74,47 @@ class CostCurve:
         if rows > MAX_ROWS or seconds <= 0:
             return
         self._passes += 1
-        usual = self._passes - self._seen_at.get(rows, -_SETTLED) < _SETTLED // 2
+        self._recent.append((rows, seconds))
+        unusual = self._passes - self._seen_at.get(rows, -_REMEMBERED) > 2 * _LONGEST_UNSEEN
         self._seen_at[rows] = self._passes
-        if not usual or self._passes <= _SETTLED or self._passes % _SAMPLED_EVERY == 0:
-            self._learn(rows, seconds)
-            self._tabulate()
+        due = unusual or self._passes <= _SETTLED or self._passes % _SETTLED == 0
+        if due if self._faded_beside is None else rows != self._faded_beside:
+            self._fit()
 
     def reconsider(self, rows: int, share: float) -> None:
-        """Forget this share of what other widths cost, in proportion to this one."""
-        slopes = np.r_[0, self._state[1:]] * share
-        self._state -= slopes
-        self._state[0] += _BASIS[rows] @ slopes
-        self._doubt += share * (_doubt_beside(rows) - self._doubt)
+        """Until another width is tried, forget this share of what they cost, in proportion to this one."""
+        self._excess += share * (self._excess[rows] - self._excess)
+        self._faded_beside = rows
         self._tabulate()
 
-    def _learn(self, rows: int, seconds: float) -> None:
-        basis = _BASIS[rows]
-        surprise = math.log(seconds / self._prior[rows]) - float(basis @ self._state)
-        if self._passes > 1:
-            self._state[1:] *= 1 - _FORGETTING / 2
-            self._doubt += _FORGETTING * (_SLOPE_DOUBT - self._doubt)
-            self._doubt[0, 0] += 0.05 * self._noise
-            shared = self._doubt @ basis
-            spread = float(basis @ shared) + self._noise
-            if -surprise > max(_REFUTING, 3 * math.sqrt(spread)):
-                # It was learnt from cold or interrupted passes, and there is no telling which.
-                self._state[:], self._passes, self._seen_at = 0, 1, {rows: 1}
-                self._learn(rows, seconds)
-                return
-            # One interrupted pass says little about the next.
-            surprise = math.copysign(min(abs(surprise), 2 * math.sqrt(spread)), surprise)
-            self._state += shared * (surprise / spread)
-            self._doubt -= np.outer(shared, shared / spread)
-            self._noise = max(self._noise * (0.9 + 0.12 * surprise**2 / spread), _LEAST_NOISE)
-        else:
-            # The first pass fixes this width's time, and little about the others'.
-            self._state[0], self._doubt = surprise, _doubt_beside(rows)
+    def _fit(self) -> None:
+        widths, seconds = zip(*self._recent, strict=True)
+        rows = np.array(widths)
+        excess = np.log(np.array(seconds) / self._prior[rows])
+        changed = np.flatnonzero(rows[1:] != rows[:-1])
+        steps = _BASIS[rows[changed + 1]] - _BASIS[rows[changed]]
+        shape = _BASIS @ _robust_slopes(steps, excess[changed + 1] - excess[changed])
+        self._excess = shape + np.median((excess - shape[rows])[-_LEVEL_PASSES:])
+        self._faded_beside = None
+        self._tabulate()
 
     def _tabulate(self) -> None:
-        table = np.maximum.accumulate(self._prior * np.exp(_BASIS @ self._state))
+        table = np.maximum.accumulate(self._prior * np.exp(self._excess))
         self._table: list[float] = table.tolist()
         self._cheapest = np.minimum.accumulate((table[1:] - table[:-1])[::-1], dtype=np.float32)[::-1]
 
 
-def _doubt_beside(rows: int) -> NDArray[np.float64]:
-    """The filter's covariance when only this width's time is known, and that roughly."""
-    tied = np.eye(_BASIS.shape[1])
-    tied[0] = -_BASIS[rows]
-    doubt: NDArray[np.float64] = tied @ _SLOPE_DOUBT @ tied.T
-    doubt[0, 0] += 0.3**2
-    return doubt
+def _robust_slopes(steps: NDArray[np.float64], changes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Ridge regression, reweighted so that a cold or interrupted pass counts for little."""
+    weights = np.full(len(changes), _FIRST_NOISE**-2)
+    for _ in range(3):
+        weighted = steps.T * weights
+        slopes = np.linalg.solve(weighted @ steps + _SLOPE_PRECISION, weighted @ changes)
+        misses = np.abs(changes - steps @ slopes)
+        # A few ratios can be fitted exactly, which says nothing of their noise.
+        noise = max(np.median(np.r_[misses, [_FIRST_NOISE] * 8]), _LEAST_NOISE)
+        weights = 1 / (2 * noise**2 + misses**2 / 2)
+    return slopes
 
 
 _DECAY = 0.97
@@ -138,11 +129,13 @@ _MIN_PROBABILITY = 0.02
 _FEWEST_ASKED = 2
 # Only a wider pass can correct a price that is too high. So after so many refusals in a row, prices fade.
 _PATIENCE, _FADING = 6, 0.2
+_EXPLORE_EVERY, _DISCOUNT = 16, 0.55
 # As a share of a plain token's time. With cheaper rows, drafts that lose on a few requests may pay on all.
 _DEAR_ROW = 0.5
 _DEAR_CATCHING_UP = 0.1  # In plain steps, for all the requests.
 # In tokens. A source may lose the first before it rests, and may save up to the second.
 _FIRST_CREDIT, _MOST_CREDIT = 4.0, 12.0
+_MOST_SAVINGS = 48.0  # Of drafting as a whole, which may rest only once it has lost them again.
 _SAFE_CREDIT, _SAFE_EVERY = 8.0, 5
 _FIRST_SOURCE_REST, _LONGEST_SOURCE_REST = 32, 1024
 
@@ -179,7 +172,7 @@ class Budget:
         self._warm_drafting = 0.1
         self._reach = MAX_ROWS
         self._accounts: WeakKeyDictionary[Hashable, _Account] = WeakKeyDictionary()
-        self._turn = self._refusals = 0
+        self._turn = self._refusals = self._steps = 0
 
     def wants_drafts(self, rows: int) -> bool:
         """Whether to draft at all in a step that has this many rows without drafts."""
@@ -219,7 +212,7 @@ class Budget:
 
     def floors(self, rows: int) -> Floats:
         """The probabilities below which `choose` would take no tree's first, second, ... token."""
-        rate, trust = self._tokens_per_second(rows), self._trust()
+        rate, trust = self._asking_rate(rows), self._trust()
         floors: Floats = np.maximum(rate / trust * self.costs.cheapest_rows(rows), _MIN_PROBABILITY / trust)
         return floors
 
@@ -228,7 +221,7 @@ class Budget:
 
         A row that does not pay by itself may be worth it for the cheaper ones after it.
         """
-        rate, trust, costs = self._tokens_per_second(rows), self._trust(), self.costs
+        rate, trust, costs = self._asking_rate(rows), self._trust(), self.costs
         chosen: list[list[DraftToken]] = [[] for _ in offers]
         heads = [
             (-first.probability, i, first) for i, offer in enumerate(offers) if (first := next(offer, None))
@@ -289,18 +282,18 @@ class Budget:
         # A drafter's first call after a rest catches up on the text; it would not cost that every time.
         if self._warm:
             self._warm_drafting = drafting
-        else:
-            self._in_vain = (drafting - self._warm_drafting) * requests / len(drafts) > _DEAR_CATCHING_UP
+        if self._steps and len(drafts) == requests:
+            self._in_vain = drafting - self._warm_drafting > _DEAR_CATCHING_UP
         self._in_vain &= not accepted
         spent = verifying + min(drafting, self._warm_drafting)
         self._spent = self._spent * memory + spent
         self._worth = self._worth * memory + worth
-        self._requests, self._warm = requests, True
+        self._requests, self._warm, self._steps = requests, True, self._steps + 1
         if worth > spent:
             self._reach = 2 * len(drafts)
         elif self._worth <= self._spent:
             self._reach = max(len(drafts) // 2, _FEWEST_ASKED)
-        self._credit = min(max(self._credit + (worth - spent) * requests, 0.0), _MOST_CREDIT)
+        self._credit = min(max(self._credit + (worth - spent) * requests, 0.0), _MOST_SAVINGS)
         if self._worth > self._spent:
             self._next_rest = 1
         elif not self._credit and (loss := verifying + drafting - worth) > 0:
@@ -314,6 +307,11 @@ class Budget:
     def _tokens_per_second(self, rows: int) -> float:
         speed_up = max(1.0, self._worth / self._spent)
         return speed_up * rows / self.costs.seconds(rows)
+
+    def _asking_rate(self, rows: int) -> float:
+        """While drafting pays, rows are now and then cheap, so that a width which seems dear is timed again."""
+        exploring = self._steps % _EXPLORE_EVERY == 1 and self._worth > self._spent
+        return self._tokens_per_second(rows) * (_DISCOUNT if exploring else 1)
 
     def _trust(self) -> float:
         """How far the drafters' probabilities have held."""
