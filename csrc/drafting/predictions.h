@@ -1,6 +1,7 @@
 // What the target expected after each row that it verified, accepted or not: by context, and row by row.
 #pragma once
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "ngrams.h"
@@ -88,7 +89,7 @@ class Predictions {
  public:
   Predictions(size_t contexts, const Perceptron& prior)
       : scorer(prior),
-        precedents(contexts / 4 + 1),
+        precedents(std::max<size_t>(contexts / 4, 1)),
         slots_(contexts / kWays * kWays + kWays),
         mass_(kBuckets) {}
 

@@ -15,6 +15,7 @@ from leadout.decoding.engine import Engine
 from leadout.decoding.protocols import NO_LIMITS, ROOT, Tree
 from leadout.decoding.requests import Completion, Request, Token
 from leadout.drafters.history import History
+from leadout.drafters.history_scorer import FEATURES
 from leadout.drafters.mixture import Mixture
 from leadout.kernels import _drafting
 from leadout.server.releases.histories import Histories, ReadOnlyHistory, reply_of
@@ -35,6 +36,23 @@ def verify(drafter, key, rows, generated):
     drafter.advance(key, NO_TAPS, generated)
 
 
+def in_state(state, expected):
+    """A row of logits. Those of the unlikely tokens say which state the target is in."""
+    return np.random.default_rng(state).standard_normal(320, np.float32) + 20 * (np.arange(320) == expected)
+
+
+def step(drafter, key, newest, logits):
+    drafter.observe(key, Tree([newest], [ROOT], [], 0), logits[None])
+    drafter.advance(key, NO_TAPS, [int(logits.argmax())])
+
+
+def lead_to(drafter, key, token, state=1):
+    """Two rows, after which precedents are consulted. The text is the same in every state."""
+    drafter.start(key, [1, 2], Sampling())
+    step(drafter, key, 2, in_state(0, 3))
+    step(drafter, key, 3, in_state(state, token))
+
+
 def reject_a_secret(drafter, key=0):
     """The draft 50 is rejected, but its row says that 51 follows it. No text ever holds either."""
     drafter.start(key, [1, 2], Sampling())
@@ -46,7 +64,14 @@ def completed(drafter, key=0):
 
 
 def knows_the_secret(history):
-    return 51 in history.candidates(np.int32([77, 50]), np.int32([]), 10)[0]
+    """By context and by precedent, which must agree."""
+    state = _drafting.DraftState(np.int32([1, 2]), 0.0, 0, None, ())
+    for newest, logits in ((2, in_state(0, 3)[None]), (3, in_state(1, 50)[None])):
+        state.observe([newest], [ROOT], *_drafting.likeliest(logits), logits)
+        state.advance([int(logits.argmax())])
+    _, [evidence] = state.evidence(history.counts, history.predictions, (), [51], 0)
+    [known] = {evidence[list(FEATURES).index(name)] > 0 for name in ("predicted_past_1", "precedent_past")}
+    return known
 
 
 def everything(history):
@@ -75,33 +100,16 @@ def test_a_rejected_row_is_drafted_from_at_once_and_by_others_only_after_the_req
     assert next(drafter.propose([1])[0]).token == 51
 
 
-def in_state(state, expected):
-    """A row of logits. Those of the unlikely tokens say which state the target is in."""
-    return np.random.default_rng(state).standard_normal(320, np.float32) + 20 * (np.arange(320) == expected)
-
-
-def step(drafter, key, newest, logits):
-    drafter.observe(key, Tree([newest], [ROOT], [], 0), logits[None])
-    drafter.advance(key, NO_TAPS, [int(logits.argmax())])
-
-
-def meet_seven(drafter, key, state):
-    """The text is the same in every state."""
-    drafter.start(key, [1, 2], Sampling())
-    step(drafter, key, 2, in_state(0, 3))
-    step(drafter, key, 3, in_state(state, 7))
-
-
 @pytest.mark.parametrize("contexts", [4096, 128])
 def test_after_the_same_text_it_drafts_what_followed_in_the_like_state(contexts):
-    """The smaller history holds nine rows, so its newest have replaced older ones."""
+    """The smaller history holds eight rows, so its newest have replaced older ones."""
     drafter = Mixture(History(contexts))
     for state in [1, 2, 3] * 4:
-        meet_seven(drafter, 0, state)
+        lead_to(drafter, 0, 7, state)
         step(drafter, 0, 7, in_state(9, 100 + state))
         drafter.finish(0)
     for state in (1, 2, 3):
-        meet_seven(drafter, state, state)
+        lead_to(drafter, state, 7, state)
         assert next(drafter.propose([state])[0]).token == 100 + state
 
 
@@ -121,6 +129,12 @@ def test_a_row_that_is_not_finite_teaches_nothing(value):
     drafter.observe(0, Tree([2], [ROOT], [], 0), np.full((1, 320), value, np.float32))
     drafter.advance(0, NO_TAPS, [3])
     drafter.finish(0)
+    for key in (1, 2):
+        lead_to(drafter, key, 2)
+        drafter.observe(key, Tree([2], [ROOT], [], 0), np.full((1, 320), value, np.float32))
+        drafter.advance(key, NO_TAPS, [3])
+        assert 0 < next(drafter.propose([key])[0]).probability <= 1
+        drafter.finish(key)
     tokens, evidence = history.candidates(np.int32([2]), np.int32([]), 10)
     assert tokens[0] == 3
     assert np.isfinite(evidence).all()

@@ -153,7 +153,10 @@ class Adaptive(Drafter, Protocol):
     ) -> Sequence[Iterator[DraftToken]]: ...
 
     def observe(self, key: int, tree: "Tree", logits: Floats) -> None:
-        """Take the logits of each row, rejected or not. Called before `advance`, if `propose` was."""
+        """Take the logits of each row, rejected or not. Called before `advance`, if `propose` was.
+
+        They may be kept until then, so the caller leaves them as they are.
+        """
 
 
 class Proposal(NamedTuple):
