@@ -309,7 +309,7 @@ class Budget:
         return speed_up * rows / self.costs.seconds(rows)
 
     def _asking_rate(self, rows: int) -> float:
-        """While drafting pays, rows are now and then cheap, so that a width which seems dear is timed again."""
+        """While drafting pays, rows are now and then cheap, so that a dear width is timed again."""
         exploring = self._steps % _EXPLORE_EVERY == 1 and self._worth > self._spent
         return self._tokens_per_second(rows) * (_DISCOUNT if exploring else 1)
 
