@@ -163,8 +163,9 @@ void Survey::read_precedents() {
     float total = 0;
     for (const auto& match : matches) total += weight(match);
     for (const auto& match : matches) {
+      const float share = weight(match) / total;
       for (const auto follower : match.precedent->followers) {
-        const float vote = weight(match) / total * follower.probability();
+        const float vote = share * follower.probability();
         if (vote > 0.002f) tally_of(follower.token).precedent[whose] += vote;
       }
     }

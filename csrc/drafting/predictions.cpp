@@ -14,13 +14,11 @@ constexpr size_t kMostCompared = 64, kNearest = 8;
 }  // namespace
 
 Top likeliest(std::span<const float> logits) {
-  constexpr size_t kBlock = 32, kAhead = 1024;
+  constexpr size_t kBlock = 64;
   Top top;
   top.fill({0, -INFINITY});
   for (size_t first = 0; first < logits.size(); first += kBlock) {
     const auto block = logits.subspan(first, std::min(kBlock, logits.size() - first));
-    // The row lies in another core's cache, or in none.
-    for (size_t i = 0; i < kBlock; i += 16) __builtin_prefetch(block.data() + kAhead + i);
     const float bar = top.back().probability;
     int above = 0;  // This loop runs on vectors, and few blocks need the next.
     for (const float logit : block) above += logit > bar;

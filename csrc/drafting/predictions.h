@@ -44,7 +44,6 @@ struct alignas(32) Prediction {
 struct Fingerprint {
   static constexpr size_t kSize = 64;
 
-  Fingerprint() = default;
   explicit Fingerprint(std::span<const float> logits);
   // Squared.
   float distance(const Fingerprint& other) const;

@@ -77,8 +77,11 @@ class CostCurve:
         self._recent.append((rows, seconds))
         unusual = self._passes - self._seen_at.get(rows, -_REMEMBERED) > 2 * _LONGEST_UNSEEN
         self._seen_at[rows] = self._passes
-        due = unusual or self._passes <= _SETTLED or self._passes % _SETTLED == 0
-        if due if self._faded_beside is None else rows != self._faded_beside:
+        if self._faded_beside is None:
+            due = unusual or self._passes <= _SETTLED or self._passes % _SETTLED == 0
+        else:
+            due = rows != self._faded_beside
+        if due:
             self._fit()
 
     def reconsider(self, rows: int, share: float) -> None:
